@@ -1,0 +1,1 @@
+"""Turns a PyTorch module into a faster one that its user can trust."""

@@ -1,0 +1,1 @@
+"""The LLM clients, and the work that uses them and the evaluator."""

@@ -1,0 +1,26 @@
+"""The seam between the search and whatever writes the replies."""
+
+from typing import Protocol
+
+from kernelagent.runs.exchange import Reply, Request
+
+
+class OutOfReplies(Exception):
+    """A source of stored replies has none for this request."""
+
+
+class ContextOverflow(Exception):
+    """The request does not fit the model's context. A shorter one might."""
+
+
+class OutOfTime(Exception):
+    """The caller's time ran out before the reply was complete."""
+
+
+class LLM(Protocol):
+    def complete(self, request: Request, seconds: float | None = None) -> Reply:
+        """The reply, within `seconds` if given. May be called from several threads.
+
+        Raises one of this module's exceptions, `UsageError` for a wrong key, model or setting, and `EndpointError`
+        when there is no credit or the retries are spent.
+        """

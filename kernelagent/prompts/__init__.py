@@ -1,0 +1,1 @@
+"""What the LLM is told, and how its reply is read."""

@@ -1,0 +1,1 @@
+"""Builds what a candidate asks of `load_inline`."""

@@ -1,0 +1,1 @@
+"""What a process that runs untrusted code may still do."""

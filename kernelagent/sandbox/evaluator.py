@@ -1,0 +1,102 @@
+"""The seam between the search and the devices."""
+
+import secrets
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from pydantic import BaseModel
+
+from kernelagent.sandbox.verdict import Verdict
+from kernelagent.tasks.task import Task
+
+Stage = Literal["building", "queued", "checking", "timing", "sanitizing"]
+
+
+class Machine(BaseModel):
+    """Where candidates are measured. Times from two machines are comparable only if these are equal."""
+
+    kind: Literal["cuda", "cpu"]
+    name: str
+    """Such as `NVIDIA H100 80GB HBM3`."""
+    memory_bytes: int
+    cores: int
+    """Multiprocessors of a GPU; the threads that PyTorch uses on a CPU."""
+    capability: str | None = None
+    """A GPU's compute capability, such as `9.0`."""
+    driver: str | None = None
+    torch: str
+    cuda: str | None = None
+    python: str
+
+
+class Value(BaseModel):
+    """One input, output or weight of the reference."""
+
+    name: str
+    """Such as `inputs[0]`, `output['logits']` or `norm.bias`."""
+    dtype: str
+    """Such as `float32`; the Python type's name for what is not a tensor."""
+    shape: list[int] | None = None
+    """None for what is not a tensor."""
+    strides: list[int] | None = None
+    literal: str | None = None
+    """The repr of what is not a tensor; None if it changes from draw to draw."""
+
+
+class Preparation(BaseModel):
+    """What was learnt of a task before any candidate."""
+
+    refusal: str | None = None
+    """Why no verdict on this task could be trusted, with the file and line if it is broken. None: it qualifies."""
+    inputs: list[Value] = []
+    outputs: list[Value] = []
+    weights: list[Value] = []
+    variants: list[str] = []
+    """The kinds of input that candidates are checked on."""
+    eager_ms: float | None = None
+    compile_ms: float | None = None
+    tf32_ms: float | None = None
+    """Eager with TF32 matmuls turned on; measured on a GPU under `strict`."""
+    notes: list[str] = []
+    """What the user should know: a baseline that failed, a kind of input that was dropped, a busy GPU."""
+
+
+class Evaluator(Protocol):
+    """All work on a device goes through one of these. Every method may be called from several threads."""
+
+    @property
+    def machine(self) -> Machine: ...
+
+    @property
+    def slots(self) -> int:
+        """How many `evaluate` calls are worth having under way at once."""
+
+    def prepare(self, task: Task) -> Preparation:
+        """Qualifies the task and times its baselines, once."""
+
+    def evaluate(
+        self,
+        task: Task,
+        source: str,
+        seed: int,
+        *,
+        sanitize: bool = False,
+        stock: bool = False,
+        on_stage: Callable[[Stage], None] | None = None,
+    ) -> Verdict:
+        """Builds, checks and times a candidate for a task that qualifies.
+
+        `sanitize` also runs a correct candidate under compute-sanitizer, where that is installed. `stock` builds
+        with stock `load_inline`. A `harness_error` has been retried already.
+        """
+
+    def release(self, task: Task) -> None:
+        """Frees what is held for the task."""
+
+    def close(self) -> None:
+        """Ends every process. Calls under way in other threads raise `MachineError`."""
+
+
+def new_seed() -> int:
+    """A seed that no candidate can guess, small enough for any JSON reader."""
+    return secrets.randbits(53)

@@ -1,0 +1,54 @@
+"""What the evaluator says of a candidate."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+Status = Literal["ok", "no_code", "build_error", "runtime_error", "timeout", "wrong", "rejected", "harness_error"]
+
+
+class Speedup(BaseModel):
+    """How many times faster than each baseline; None where it was not measured."""
+
+    eager: float | None = None
+    compile: float | None = None
+
+
+class Timing(BaseModel):
+    """The headline: the speed-up over the faster baseline, with its 95% interval."""
+
+    baseline: Literal["eager", "compile"]
+    speedup: float
+    low: float
+    high: float
+    eager_ms: float
+    compile_ms: float | None = None
+    rounds: int
+
+
+class Accuracy(BaseModel):
+    """The relative L2 error that came nearest to its bound, over all outputs and kinds of input."""
+
+    error: float
+    allowed: float
+    truth: Literal["float64", "reference"]
+    """`reference`: float64 could not run or fit, so the reference's own output stood in."""
+
+
+class Verdict(BaseModel):
+    """One candidate, judged."""
+
+    candidate: str = ""
+    """A path or an attempt's id. The evaluator leaves it empty."""
+    status: Status
+    message: str
+    """The cause of a refusal, or the times, written for the model that made the candidate."""
+    time_ms: float | None = None
+    speedup: Speedup = Speedup()
+    timing: Timing | None = None
+    accuracy: Accuracy | None = None
+    seed: int | None = None
+    """The weights and every input were drawn from it."""
+    build: Literal["fast", "stock"] | None = None
+    notes: list[str] = []
+    """What the user should know about this measurement."""

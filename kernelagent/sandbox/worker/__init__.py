@@ -1,0 +1,1 @@
+"""The process that holds one candidate. It never sees an expected output."""

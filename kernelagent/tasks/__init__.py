@@ -1,0 +1,1 @@
+"""What to optimize: task files and the bundled tasks."""
