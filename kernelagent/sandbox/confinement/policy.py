@@ -1,0 +1,41 @@
+"""What one confined process is allowed."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+GIB = 1 << 30
+
+
+def host_memory() -> int:
+    """The machine's memory, or the container's if that is less."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            sizes.append(int(Path(limit).read_text()))
+    return min(sizes)
+
+
+class Limits(BaseModel):
+    """For the process and all that it starts, together."""
+
+    memory_bytes: int = Field(default_factory=lambda: host_memory() * 3 // 4)
+    processes: int = 64
+    threads: int = Field(default_factory=lambda: 1024 + 8 * (os.cpu_count() or 1))
+    file_bytes: int = 2 * GIB
+    """For one file."""
+    scratch_bytes: int = 4 * GIB
+    output_bytes: int = 16 << 20
+
+
+class Policy(BaseModel):
+    read: list[Path] = []
+    """Beside the system and the Python installation."""
+    write: list[Path] = []
+    """Beside its own scratch folder."""
+    gpu: bool = False
+    limits: Limits = Field(default_factory=Limits)
+    confine: bool = True
+    """False where only our own code runs, or where that code confines itself before it runs any other."""

@@ -1,0 +1,56 @@
+"""The warm interpreter: imports torch once, then forks a keeper for each request. It never touches the GPU."""
+
+import fcntl
+import gc
+import importlib
+import os
+import signal
+import sys
+import warnings
+from contextlib import suppress
+
+from kernelagent.sandbox.processes.channel import Channel, ChannelClosed
+from kernelagent.sandbox.processes.keeper import fork, keep
+from kernelagent.sandbox.processes.messages import Ready, Spawn
+
+_PRELOADED = ["torch", "torch.utils.cpp_extension", "kernelagent.sandbox.confinement.paths"]
+
+
+def serve(channel: Channel) -> None:
+    try:
+        for module in _PRELOADED:
+            importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        channel.send(Ready(error=str(error)))
+        return
+    # The children's collectors would otherwise touch, and so copy, every page of torch's objects.
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    warnings.filterwarnings("ignore", message=".*use of fork.*")
+    channel.send(Ready())
+    while True:
+        _fork_keeper(channel)
+
+
+def _fork_keeper(channel: Channel) -> None:
+    request = channel.receive(Spawn)
+    fds = channel.receive_fds(3)
+    # Imported here so that it is paid for once; if it fails, it fails again in the child, which reports it.
+    with suppress(ImportError):
+        importlib.import_module(request.entry.partition(":")[0])
+    fork(lambda: keep(request, *fds), close=[channel.fileno()])
+    for fd in fds:
+        os.close(fd)
+
+
+def _die_with_main() -> None:
+    """Standard input is a pipe from the main process. Its closing raises SIGIO, even in the midst of an import."""
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+
+
+if __name__ == "__main__":
+    _die_with_main()
+    with suppress(ChannelClosed):
+        serve(Channel.from_fd(int(sys.argv[1])))
+    os._exit(0)

@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from kernelagent.sandbox.devices import list_gpus
+from kernelagent.sandbox.processes.warm import Warm
+from kernelagent.sandbox.settings import JudgeSettings
+
+
+def pytest_collection_modifyitems(items):
+    if not list_gpus():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU, and none was found"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    """No key or endpoint of the developer's, and a build cache that starts empty unless KERNELAGENT_TEST_CACHE is set."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    cache = Path(os.environ.get("KERNELAGENT_TEST_CACHE") or shared / "cache")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("OPENAI_", "KERNELAGENT_")) and not name.startswith("KERNELAGENT_TEST_"):
+                patch.delenv(name)
+        patch.setenv("KERNELAGENT_CACHE", str(cache))
+        if not list_gpus():
+            # No test asserts a time, so test processes need not queue for the CPU.
+            patch.setenv("KERNELAGENT_LOCKS", str(base))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    """Keeps a developer's .env and runs out of reach."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def warm(environment):
+    with Warm() as warm:
+        yield warm
+
+
+@pytest.fixture(scope="session")
+def evaluator(environment):
+    from kernelagent.sandbox.local import LocalEvaluator
+
+    with LocalEvaluator("cpu", JudgeSettings(baseline="eager")) as evaluator:
+        yield evaluator
