@@ -1,8 +1,35 @@
 """What is sent to an LLM and what comes back, as a run stores it."""
 
 from typing import Literal
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue, field_serializer
+
+
+class EndpointSettings(BaseModel):
+    """Which model writes the replies, and how. What is None is left to the server. The key is never among them."""
+
+    model: str | None = None
+    base_url: str | None = None
+    """Written out without its credentials and query."""
+    temperature: float | None = None
+    max_tokens: int | None = None
+    """The most that one reply may take, reasoning included."""
+    reasoning_effort: str | None = None
+    context: int | None = None
+    """The model's context in tokens. A longer request is not sent."""
+    extra_body: dict[str, JsonValue] | None = None
+    """Further fields for each request."""
+
+    @field_serializer("base_url")
+    def _without_secrets(self, url: str | None) -> str | None:
+        return url and public_url(url)
+
+
+def public_url(url: str) -> str:
+    """The URL without the parts in which a secret may travel."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
 
 
 class Message(BaseModel):
@@ -40,3 +67,5 @@ class Reply(BaseModel):
     usage: Usage = Usage()
     model: str | None = None
     """Who wrote it, as the server names the model."""
+    notes: list[str] = []
+    """What the user should know: a setting that the server refused, a prompt that it seems to have shortened."""

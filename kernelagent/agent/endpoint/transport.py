@@ -1,0 +1,70 @@
+"""One try at a request."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import httpx2
+import openai
+
+from kernelagent.agent.endpoint.events import read_events
+from kernelagent.agent.endpoint.failures import Failure, Overdue, Unreachable, from_body
+from kernelagent.agent.endpoint.settings import Connection
+from kernelagent.agent.endpoint.transcript import Transcript
+
+_CONNECT_SECONDS = 20
+
+
+class Transport:
+    def __init__(self, connection: Connection) -> None:
+        url = urlsplit(connection.url.get_secret_value())
+        self._deadline = connection.deadline
+        self._headers = {} if connection.key else {"Authorization": openai.omit}
+        self._client = openai.AsyncOpenAI(
+            # The client does not start without a key. The placeholder is never sent.
+            api_key=connection.key.get_secret_value() if connection.key else "none",
+            base_url=url._replace(query="", fragment="").geturl(),
+            default_query=dict(parse_qsl(url.query)),
+            # Its own retries miss broken streams and repeat what can't succeed; keep-alives reset its own timeout.
+            max_retries=0,
+            timeout=openai.Timeout(None, connect=_CONNECT_SECONDS),
+        )
+
+    async def send(self, body: dict[str, Any], into: Transcript, on_event: Callable[[], None]) -> None:
+        """Fills the transcript with a whole reply, or raises `Failure`."""
+        try:
+            await self._send(body, into, on_event)
+        except Failure:
+            # Only the token counts follow the finish reason, and they are not worth a second reply.
+            if into.finish is None:
+                raise
+        if into.finish is None and not into.too_long:
+            raise Failure("the response ended before the reply did")
+
+    async def _send(self, body: dict[str, Any], into: Transcript, on_event: Callable[[], None]) -> None:
+        try:
+            async with asyncio.timeout(self._deadline), self._open(body) as response:
+                async for event in read_events(response.iter_bytes()):
+                    into.add(event)
+                    on_event()
+                    if into.too_long:
+                        break
+        except openai.APIStatusError as error:
+            raise from_body(error.body, error.status_code, error.response.headers.get("retry-after")) from None
+        except (openai.APIConnectionError, httpx2.RequestError) as error:
+            cause = error.__cause__ if isinstance(error, openai.APIConnectionError) else error
+            if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
+                raise Unreachable(f"no connection ({cause or 'timed out'})") from None
+            raise Failure(f"the connection broke ({str(cause) or type(cause).__name__})") from None
+        except TimeoutError:
+            raise Overdue(f"no whole reply in {self._deadline:g} s (KERNELAGENT_REPLY_SECONDS)") from None
+
+    def _open(self, body: dict[str, Any]) -> Any:
+        """The raw response. The body goes as `extra_body`, so that exactly its fields are sent."""
+        api: Any = self._client.responses if "input" in body else self._client.chat.completions
+        required = {name: body[name] for name in ("model", "messages", "input", "stream") if name in body}
+        return api.with_streaming_response.create(**required, extra_body=body, extra_headers=self._headers)
+
+    async def close(self) -> None:
+        await self._client.close()
