@@ -1,0 +1,63 @@
+"""Where runs are kept, and which one the user means."""
+
+import itertools
+import os
+import re
+from datetime import datetime
+from pathlib import Path
+
+from kernelagent.errors import MachineError, UsageError
+from kernelagent.runs.store import HEADER, read_header
+from kernelagent.tasks.task import Task
+
+RUNS = Path("runs")
+
+
+def new_folder(task: Task) -> Path:
+    """Creates a folder under `./runs` that no other process has taken."""
+    name = re.sub(r"[^A-Za-z0-9_]+", "_", task.name)[:60]
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    try:
+        RUNS.mkdir(exist_ok=True)
+        for count in itertools.count(1):
+            folder = RUNS / (stem if count == 1 else f"{stem}-{count}")
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            break
+    except OSError as error:
+        raise MachineError(f"Cannot create a run in ./{RUNS}: {error.strerror}. Name a place with --run-dir.") from None
+    return folder
+
+
+def stored_runs() -> list[Path]:
+    """The runs under `./runs`, oldest first."""
+    return sorted((header.parent for header in RUNS.glob(f"*/{HEADER}")), key=lambda run: (_age(run), run))
+
+
+def find_run(name: str) -> Path:
+    """`name` is a path, `latest`, or the start of one name under `./runs`."""
+    if os.path.lexists(Path(name, HEADER)):
+        return Path(name)
+    runs = stored_runs()
+    if name == "latest" and runs:
+        return runs[-1]
+    prefix = name.removeprefix(f"{RUNS}/")
+    matches = [run for run in runs if run.name == prefix] or [run for run in runs if run.name.startswith(prefix)]
+    if prefix and len(matches) == 1:
+        return matches[0]
+    if prefix and matches:
+        raise UsageError(
+            f"{name!r} fits {len(matches)} runs, such as {matches[-2]} and {matches[-1]}. Give more of it."
+        )
+    hint = "`kernelagent runs` lists those under ./runs" if runs else "There is none under ./runs"
+    raise UsageError(f"There is no run {name!r}. {hint}; for one stored elsewhere, give the folder with its {HEADER}.")
+
+
+def _age(run: Path) -> float:
+    try:
+        return read_header(run).created.timestamp()
+    except UsageError:
+        # A damaged run keeps its place, so that `latest` reports it instead of quietly taking an older one.
+        return run.stat().st_mtime

@@ -1,0 +1,159 @@
+"""A run as data: everything that its folder holds, and what follows from that."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import AwareDatetime, BaseModel, Field
+
+from kernelagent.errors import UsageError
+from kernelagent.runs.exchange import EndpointSettings, Reply, Request, Usage
+from kernelagent.sandbox.evaluator import Machine, Preparation
+from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.verdict import Verdict
+from kernelagent.tasks.task import Task
+
+FORMAT = 1
+"""Raised only when an older version would misread a run. New fields with defaults don't raise it."""
+
+Goal = Literal["first", "repair", "improve"]
+Stop = Literal["attempts", "cost", "minutes", "replies"]
+
+
+class Budget(BaseModel):
+    """Totals for the whole run, however often it is resumed."""
+
+    attempts: int = Field(default=10, ge=1, le=100_000)
+    """LLM replies."""
+    max_cost: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """US dollars. No request is sent once this much is spent."""
+    max_minutes: float | None = Field(default=None, gt=0, le=1e6)
+    """A reply under way at the limit is dropped; one that has arrived is still judged."""
+
+
+class Header(BaseModel):
+    """`run.json`."""
+
+    format: int = FORMAT
+    version: str
+    """The kernelagent that began the run."""
+    created: AwareDatetime
+    task: str
+    """The task's file, under `task/`."""
+    helpers: list[str] = []
+    """The modules that it imports, under `task/`."""
+    settings: JudgeSettings
+    endpoint: EndpointSettings | None = None
+    """None while every reply has come from files."""
+    budget: Budget
+    bench: int = Field(default=1, ge=1)
+    """Which bench's verdicts count."""
+    seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
+    """Spent on the search so far."""
+    stop: Stop | None = None
+    """Why the search ended. None: it is under way, or was cut short."""
+
+
+class Bench(BaseModel):
+    """A machine, and what was learnt of the task on it. Verdicts are compared only within one bench."""
+
+    machine: Machine
+    preparation: Preparation
+
+
+class Plan(BaseModel):
+    """Why an attempt was made."""
+
+    number: int = Field(ge=1)
+    """Its place in the run."""
+    round: int = Field(ge=1)
+    goal: Goal
+    parent: str | None = None
+    """The attempt whose code it sets out to repair or improve."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.number:03}"
+
+
+class Attempt(Plan):
+    """The fields are filled in this order, so the first None shows how far it got."""
+
+    request: Request | None = None
+    reply: Reply | None = None
+    code: str | None = None
+    """The candidate. It stays None if the reply holds none."""
+    verdict: Verdict | None = None
+    recheck: Verdict | None = None
+    """A winner's second verdict, on a new seed."""
+
+    @property
+    def result(self) -> Verdict | None:
+        """The verdict that counts."""
+        return self.recheck or self.verdict
+
+    @property
+    def judged(self) -> bool:
+        return self.verdict is not None and self.verdict.status != "harness_error"
+
+
+class Run(BaseModel):
+    folder: Path
+    header: Header
+    task: Task
+    bench: Bench
+    attempts: list[Attempt] = []
+
+    @property
+    def settings(self) -> JudgeSettings:
+        return self.header.settings
+
+    @property
+    def machine(self) -> Machine:
+        return self.bench.machine
+
+    @property
+    def preparation(self) -> Preparation:
+        return self.bench.preparation
+
+    @property
+    def answered(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.reply]
+
+    @property
+    def best(self) -> Attempt | None:
+        winner = fastest(attempt.result for attempt in self.attempts if attempt.result)
+        return next((attempt for attempt in self.attempts if winner and attempt.result is winner), None)
+
+    @property
+    def usage(self) -> Usage:
+        """The sum over all replies. The cost is that of those whose price is known."""
+        parts = [attempt.reply.usage for attempt in self.attempts if attempt.reply]
+        costs = [part.cost_usd for part in parts if part.cost_usd is not None]
+        return Usage(
+            input_tokens=sum(part.input_tokens for part in parts),
+            output_tokens=sum(part.output_tokens for part in parts),
+            cost_usd=sum(costs) if costs else None,
+            estimated=any(part.estimated for part in parts),
+        )
+
+    def attempt(self, id: str) -> Attempt:
+        """The attempt with this id. Leading zeros may be left out."""
+        for attempt in self.attempts:
+            if attempt.id.lstrip("0") == id.lstrip("0"):
+                return attempt
+        known = f"They run from {self.attempts[0].id} to {self.attempts[-1].id}" if self.attempts else "It has none"
+        raise UsageError(f"{self.folder} has no attempt {id!r}. {known}.")
+
+    def first_with(self, code: str) -> Attempt:
+        """The earliest attempt that gave this code, which some attempt did."""
+        return next(attempt for attempt in self.attempts if attempt.code == code)
+
+
+def fastest(verdicts: Iterable[Verdict]) -> Verdict | None:
+    """A later verdict takes the lead only if its interval lies wholly above the leader's: noise is no gain."""
+    leader, to_beat = None, float("-inf")
+    for verdict in verdicts:
+        if verdict.status == "ok" and verdict.timing and verdict.timing.low > to_beat:
+            leader, to_beat = verdict, verdict.timing.high
+    return leader

@@ -1,0 +1,46 @@
+"""What `--json` prints and the Python API returns."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from kernelagent.runs.exchange import Usage
+from kernelagent.runs.record import Run, Stop
+from kernelagent.sandbox.evaluator import Machine
+from kernelagent.sandbox.verdict import Verdict
+
+
+class Result(BaseModel):
+    run: Path
+    """The run's folder. If there is a best candidate, it is `best.py` in there."""
+    task: str
+    """The task file's name."""
+    machine: Machine
+    attempts: list[Verdict]
+    """In the order requested. An attempt that has not been judged yet is left out."""
+    best: Verdict | None
+    usage: Usage
+    stop: Stop | None
+    """What ran out. None: the run is under way, or was cut short."""
+
+
+class Replay(Result):
+    """`machine`, `attempts` and `best` are those of the replay."""
+
+    recorded: list[Verdict | None]
+    """What the run holds for each of `attempts`; None if it was never judged."""
+    changed: list[str]
+    """The ids of the attempts whose status differs."""
+
+
+def result_of(run: Run) -> Result:
+    best = run.best
+    return Result(
+        run=run.folder,
+        task=run.task.filename,
+        machine=run.machine,
+        attempts=[attempt.result for attempt in run.attempts if attempt.result],
+        best=best.result if best else None,
+        usage=run.usage,
+        stop=run.header.stop,
+    )

@@ -1,0 +1,208 @@
+"""A run's folder. docs/run-format.md describes the files."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from kernelagent.errors import MachineError, UsageError
+from kernelagent.runs.exchange import Reply, Request
+from kernelagent.runs.folder import Folder
+from kernelagent.runs.record import FORMAT, Attempt, Bench, Header, Plan, Run
+from kernelagent.sandbox.verdict import Verdict
+from kernelagent.tasks.task import Task
+
+HEADER = "run.json"
+BEST = "best.py"
+LOCK = ".kernelagent-lock"
+REPLY_RESERVE_BYTES = 2 << 20
+T = TypeVar("T")
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+def read_run(path: Path) -> Run:
+    """The run at `path` as it stands. It takes no lock and writes nothing."""
+    folder = Folder(path)
+    header = read_header(path)
+    bench = f"benches/{header.bench}.json"
+    ids = [name for name in folder.names("attempts") if name.isascii() and name.isdigit()]
+    attempts = (_read_attempt(folder, id, header.bench) for id in sorted(ids, key=int))
+    return Run(
+        folder=path,
+        header=header,
+        task=_read_task(folder, header),
+        bench=_needed(folder, bench, folder.model(bench, Bench)),
+        attempts=[attempt for attempt in attempts if attempt],
+    )
+
+
+def read_header(path: Path) -> Header:
+    folder = Folder(path)
+    if not (found := folder.model(HEADER, _Versioned)):
+        raise UsageError(f"{path} is not a run: it has no {HEADER}. `kernelagent runs` lists the stored runs.")
+    if found.format > FORMAT:
+        raise UsageError(
+            f"{path} has format {found.format}, and this version reads up to {FORMAT}. Upgrade kernelagent."
+        )
+    return _needed(folder, HEADER, folder.model(HEADER, Header))
+
+
+def _read_task(folder: Folder, header: Header) -> Task:
+    def source(name: str) -> str:
+        return _needed(folder, f"task/{name}", folder.text(f"task/{name}"))
+
+    try:
+        return Task(filename=header.task, source=source(header.task), helpers={n: source(n) for n in header.helpers})
+    except ValidationError as error:
+        raise folder.damaged(HEADER, error.errors()[0]["msg"]) from None
+
+
+def _read_attempt(folder: Folder, id: str, bench: int) -> Attempt | None:
+    if not (plan := folder.model(f"attempts/{id}/plan.json", Plan)):
+        return None
+    if plan.id != id:
+        raise folder.damaged(f"attempts/{id}/plan.json", f"it belongs to attempt {plan.id}")
+    return Attempt(
+        **plan.model_dump(),
+        request=folder.model(f"attempts/{id}/request.json", Request),
+        reply=folder.model(f"attempts/{id}/reply.json", Reply),
+        code=folder.text(f"attempts/{id}/candidate.py"),
+        verdict=folder.model(f"attempts/{id}/verdict-{bench}.json", Verdict),
+        recheck=folder.model(f"attempts/{id}/recheck-{bench}.json", Verdict),
+    )
+
+
+def _needed(folder: Folder, name: str, content: T | None) -> T:
+    if content is None:
+        raise folder.damaged(name, "it is missing")
+    return content
+
+
+class Store:
+    """The one writer of a run. Each method puts a step on the disk, and only then into `run`."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._folder = Folder(run.folder)
+
+    def save_header(self, **changes: object) -> None:
+        header = Header.model_validate({**dict(self.run.header), **changes})
+        self._folder.write(HEADER, header)
+        self.run.header = header
+
+    def change_bench(self, bench: Bench) -> None:
+        """Earlier verdicts stay on the disk, and no longer count."""
+        number = self.run.header.bench + 1
+        self._folder.write(f"benches/{number}.json", bench)
+        self.save_header(bench=number)
+        self.run.bench = bench
+        for attempt in self.run.attempts:
+            attempt.verdict = attempt.recheck = None
+
+    def save_request(self, plan: Plan, request: Request) -> Attempt:
+        """Begins an attempt, in place of an unanswered one with the same number."""
+        self._folder.write(f"attempts/{plan.id}/request.json", request)
+        self._folder.write(f"attempts/{plan.id}/plan.json", plan)
+        attempt = Attempt(**plan.model_dump(), request=request)
+        others = [other for other in self.run.attempts if other.id != plan.id]
+        self.run.attempts = sorted([*others, attempt], key=lambda each: each.number)
+        return attempt
+
+    @contextlib.contextmanager
+    def room_for_reply(self, attempt: Attempt) -> Iterator[None]:
+        """A full disk must show before a reply is paid for, not after."""
+        name = f"attempts/{attempt.id}/reply.json"
+        self._folder.reserve(name, REPLY_RESERVE_BYTES)
+        try:
+            yield
+        finally:
+            self._folder.release(name)
+
+    def save_reply(self, attempt: Attempt, reply: Reply) -> None:
+        name = f"attempts/{attempt.id}/reply.json"
+        try:
+            self._folder.write(name, reply)
+        except KeyboardInterrupt:
+            self._folder.write(name, reply)  # It is paid for.
+            raise
+        attempt.reply = self._folder.model(name, Reply)
+
+    def save_code(self, attempt: Attempt, code: str) -> None:
+        self._folder.write(f"attempts/{attempt.id}/candidate.py", code)
+        attempt.code = code
+
+    def save_verdict(self, attempt: Attempt, verdict: Verdict) -> None:
+        attempt.verdict = self._save_judgement(attempt, "verdict", verdict)
+        self.save_best()
+
+    def save_recheck(self, attempt: Attempt, verdict: Verdict) -> None:
+        attempt.recheck = self._save_judgement(attempt, "recheck", verdict)
+        self.save_best()
+
+    def save_best(self) -> None:
+        """`best.py` is a copy for people; nothing reads it back."""
+        best = self.run.best
+        if best is None or best.code is None:
+            self._folder.remove(BEST)
+        else:
+            self._folder.write(BEST, best.code)
+
+    def _save_judgement(self, attempt: Attempt, kind: str, verdict: Verdict) -> Verdict:
+        verdict = verdict.model_copy(update={"candidate": attempt.id})
+        self._folder.write(f"attempts/{attempt.id}/{kind}-{self.run.header.bench}.json", verdict)
+        return verdict
+
+
+@contextlib.contextmanager
+def create_run(path: Path, header: Header, task: Task, bench: Bench) -> Iterator[Store]:
+    require_vacant(path)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MachineError(f"Cannot create {path}: {error.strerror}. Name another place with --run-dir.") from None
+    folder = Folder(path)
+    with _locked(folder):
+        require_vacant(path)
+        for name, source in {task.filename: task.source, **task.helpers}.items():
+            folder.write(f"task/{name}", source)
+        folder.write(f"benches/{header.bench}.json", bench)
+        folder.write(HEADER, header)  # Last, because it is what makes the folder a run.
+        yield Store(Run(folder=path, header=header, task=task, bench=bench))
+
+
+@contextlib.contextmanager
+def open_run(path: Path) -> Iterator[Store]:
+    read_header(path)  # No lock file is left in a folder that is not a run.
+    with _locked(Folder(path)):
+        yield Store(read_run(path))
+
+
+def require_vacant(path: Path) -> None:
+    """A new run needs a folder that is absent, empty, or left by a kill before its run began."""
+    names = set(Folder(path).names("."))
+    if HEADER in names:
+        raise UsageError(f"{path} already holds a run. Go on with `kernelagent resume`, or name another --run-dir.")
+    if names and not (LOCK in names and names <= {LOCK, "task", "benches", f".{HEADER}.draft"}):
+        raise UsageError(f"{path} is not empty. Name a new or empty folder with --run-dir.")
+
+
+@contextlib.contextmanager
+def _locked(folder: Folder) -> Iterator[None]:
+    """The kernel drops the lock when its process dies, so none is ever stale."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = os.open(folder.path(LOCK), os.O_RDWR | os.O_CREAT, 0o666)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another process is working on {folder.root}. Wait for it, or stop it.") from None
+        except OSError as error:
+            raise MachineError(f"Cannot lock {folder.root}: {error.strerror}. Use a writable folder.") from None
+        yield

@@ -1,0 +1,99 @@
+"""The sentences that the terminal and the HTML report share, so that they can't disagree."""
+
+import re
+import shlex
+
+from kernelagent.runs.exchange import Usage
+from kernelagent.runs.record import Attempt, Budget, Plan, Run
+from kernelagent.sandbox.evaluator import Preparation
+from kernelagent.sandbox.verdict import Timing, Verdict
+
+BASELINES = {"eager": "eager PyTorch", "compile": "torch.compile"}
+STOPS = {
+    "attempts": "every attempt of the budget is used",
+    "cost": "the cost budget is spent",
+    "minutes": "the time budget is spent",
+    "replies": "the stored replies ran out",
+    None: "it is under way, or was cut short",
+}
+
+# Control characters but for tab and newline, the marks that reorder text, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from a model or a task must not move the cursor, set the clipboard or read as other than it is."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def command(verb: str, *arguments: object) -> str:
+    """A command line that can be pasted into a shell."""
+    return shlex.join(["kernelagent", verb, *map(str, arguments)])
+
+
+def milliseconds(time: float | None) -> str:
+    if time is None:
+        return "-"
+    return f"{time:.0f} ms" if time >= 100 else f"{time:#.3g} ms"
+
+
+def speedup(timing: Timing) -> str:
+    return f"{timing.speedup:.2f}x over {BASELINES[timing.baseline]} ({timing.low:.2f} to {timing.high:.2f})"
+
+
+def gist(verdict: Verdict) -> str:
+    """One line: the times of a correct candidate, or the start of the cause."""
+    if verdict.status == "ok" and verdict.timing:
+        return f"{milliseconds(verdict.time_ms)}, {speedup(verdict.timing)}"
+    words = " ".join(verdict.message.split())
+    return words if len(words) <= 160 else words[:157] + "..."
+
+
+def goal(plan: Plan) -> str:
+    return f"{plan.goal} {plan.parent}" if plan.parent else "first try"
+
+
+def state(attempt: Attempt) -> str:
+    if attempt.result:
+        return attempt.result.status
+    return "not judged" if attempt.reply else "no reply"
+
+
+def baselines(preparation: Preparation) -> str:
+    times = {"eager": preparation.eager_ms, "torch.compile": preparation.compile_ms, "TF32": preparation.tf32_ms}
+    return ", ".join(f"{name} {milliseconds(time)}" for name, time in times.items() if time)
+
+
+def budget(limits: Budget) -> str:
+    cost = f"${limits.max_cost:g}" if limits.max_cost else "no cost limit"
+    time = f"{limits.max_minutes:g} minutes" if limits.max_minutes else "no time limit"
+    return f"{limits.attempts} attempt{'s' * (limits.attempts != 1)}, {cost}, {time}"
+
+
+def spent(usage: Usage) -> str:
+    if not (usage.input_tokens or usage.output_tokens or usage.cost_usd):
+        return "no tokens"
+    cost = "price not known" if usage.cost_usd is None else f"${usage.cost_usd:.4f}"
+    return f"{'about ' * usage.estimated}{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost}"
+
+
+def outcome(run: Run) -> list[str]:
+    """Whether PyTorch was beaten, then what a reader needs in order to weigh that."""
+    best = run.best
+    if not (best and best.result and (timing := best.result.timing)):
+        return ["No candidate was correct." if any(each.judged for each in run.attempts) else "Nothing was judged."]
+    if timing.low > 1:
+        claim = "PyTorch was beaten"
+    elif timing.high < 1:
+        claim = "PyTorch was not beaten; the best correct candidate is slower"
+    else:
+        claim = "PyTorch was not beaten; the best correct candidate is as fast, within noise"
+    times = f"Attempt {best.id} takes {milliseconds(best.result.time_ms)}, eager {milliseconds(timing.eager_ms)}"
+    times += f", torch.compile {milliseconds(timing.compile_ms)}." if timing.compile_ms else "."
+    lines = [f"{claim}: {speedup(timing)}.", times + ("" if timing.compile_ms else " torch.compile was not timed.")]
+    if (tf32 := run.preparation.tf32_ms) and (eager := run.preparation.eager_ms):
+        faster = min(eager, run.preparation.compile_ms or eager)
+        lines.append(f"Turning on TF32 alone, which may be less accurate, would give {faster / tf32:.2f}x.")
+    if best.recheck:
+        return [*lines, "These figures are from a second check of the winner, on a new seed."]
+    return [*lines, "The winner has not had its second check yet; resuming the run does that."]
