@@ -118,7 +118,7 @@ class Endpoint:
 
     async def _wait_or_raise(self, failure: Failure, retries: Retries) -> None:
         said = self._describe(failure)
-        if failure.is_overflow:
+        if failure.is_too_large:
             raise ContextOverflow(said) from None
         if error := lasting_error(failure, said, self._connection.settings.model or ""):
             raise error from None

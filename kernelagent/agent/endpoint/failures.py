@@ -10,8 +10,7 @@ from kernelagent.errors import EndpointError, KernelAgentError, UsageError
 
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size|limit)|maximum context|(prompt|input) is too long|too many (input )?tokens"
-    r"|exceeds? the maximum number of tokens|max(imum)?[ _]model[ _]len|maximum prompt length|max_new_tokens. must be"
-    r"|request too large",
+    r"|exceeds? the maximum number of tokens|max(imum)?[ _]model[ _]len|maximum prompt length|max_new_tokens. must be",
     re.IGNORECASE,
 )
 _NO_CREDIT = re.compile(r"insufficient[ _](quota|balance|credit|funds)|credit balance|billing_hard_limit", re.I)
@@ -35,7 +34,13 @@ class Failure(Exception):
 
     @property
     def is_overflow(self) -> bool:
-        return self.status == 413 or bool(_OVERFLOW.search(self.message))
+        """The request, with the room that it claims for the reply, is more than the context."""
+        return self.status != 429 and bool(_OVERFLOW.search(self.message))
+
+    @property
+    def is_too_large(self) -> bool:
+        """For the context, for a proxy, or for the account's tokens per minute."""
+        return self.is_overflow or self.status == 413 or "request too large" in self.message.lower()
 
     @property
     def is_transient(self) -> bool:

@@ -72,7 +72,7 @@ def resolve(flags: EndpointSettings, stored: EndpointSettings | None = None) -> 
             "./.env. For another server, pass --base-url URL or set OPENAI_BASE_URL; a local one needs no key."
         )
     connection = Connection(
-        settings=EndpointSettings(**given | {"model": model, "base_url": public_url(url)}),
+        settings=EndpointSettings.model_validate(given | {"model": model, "base_url": public_url(url)}),
         url=SecretStr(url),
         key=key,
         prices=_prices(variables),
