@@ -1,0 +1,43 @@
+"""The environment of a confined compiler, the same for both build paths."""
+
+import os
+from pathlib import Path
+
+from kernelagent.sandbox.build.toolchain import Toolchain
+
+
+def enter(toolchain: Toolchain, capability: str | None) -> None:
+    programs = [program.parent for program in (toolchain.ninja, toolchain.cxx) if program]
+    os.environ.update(
+        PATH=_joined([*programs, *os.get_exec_path()]),
+        CXX=str(toolchain.cxx),
+        # Plain quotes in messages.
+        LC_ALL="C",
+        # What load_inline picks for one GPU. So `wgmma` needs the candidate's own -gencode, as it would for a user.
+        TORCH_CUDA_ARCH_LIST=f"{capability or '7.5'}+PTX",
+    )
+    if toolchain.cuda_home is None:
+        return
+    libraries = [toolchain.cuda_home / "lib64", *(wheel / "lib" for wheel in toolchain.wheels)]
+    os.environ.update(
+        # Searched after the toolkit, so the wheels only fill its gaps.
+        CPLUS_INCLUDE_PATH=_joined([wheel / "include" for wheel in toolchain.wheels]),
+        LIBRARY_PATH=_joined([_unversioned(libraries), toolchain.cuda_home / "lib64" / "stubs"]),
+        LD_RUN_PATH=_joined([folder for folder in libraries if folder.is_dir()]),
+    )
+
+
+def _unversioned(folders: list[Path]) -> Path:
+    """Wheels have libcublas.so.13, but -lcublas looks for libcublas.so."""
+    links = Path("links").absolute()
+    links.mkdir(exist_ok=True)
+    for folder in folders:
+        for library in sorted(folder.glob("lib*.so.*")):
+            link = links / (library.name.partition(".so.")[0] + ".so")
+            if not link.is_symlink():
+                link.symlink_to(library)
+    return links
+
+
+def _joined(folders: list[Path] | list[Path | str]) -> str:
+    return os.pathsep.join(map(str, folders))
