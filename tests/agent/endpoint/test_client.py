@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from scripted_server import Response, ScriptedServer, delta, error, event, hang, reply, whole
 
 from kernelagent.agent.endpoint.client import Endpoint
 from kernelagent.agent.endpoint.settings import resolve
@@ -12,7 +13,6 @@ from kernelagent.agent.llm import ContextOverflow, OutOfTime
 from kernelagent.errors import EndpointError, UsageError
 from kernelagent.prompts.reply import MAX_REPLY_CHARACTERS, read_reply
 from kernelagent.runs.exchange import EndpointSettings, Message, Request, Usage
-from scripted_server import Response, ScriptedServer, delta, error, event, hang, reply, whole
 
 KEY = "sk-test-0123456789abcdefghij"
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 500}
