@@ -7,7 +7,8 @@ from datetime import datetime
 from pathlib import Path
 
 from kernelagent.errors import MachineError, UsageError
-from kernelagent.runs.store import HEADER, read_header
+from kernelagent.runs.record import Run
+from kernelagent.runs.store import HEADER, read_header, read_run
 from kernelagent.tasks.task import Task
 
 RUNS = Path("runs")
@@ -34,6 +35,17 @@ def new_folder(task: Task) -> Path:
 def stored_runs() -> list[Path]:
     """The runs under `./runs`, oldest first."""
     return sorted((header.parent for header in RUNS.glob(f"*/{HEADER}")), key=lambda run: (_age(run), run))
+
+
+def read_stored_runs() -> dict[Path, Run | UsageError]:
+    """One that can't be read does not hide the others."""
+    runs: dict[Path, Run | UsageError] = {}
+    for path in stored_runs():
+        try:
+            runs[path] = read_run(path)
+        except UsageError as error:
+            runs[path] = error
+    return runs
 
 
 def find_run(name: str) -> Path:

@@ -115,6 +115,14 @@ class Store:
         self.run.attempts = sorted([*others, attempt], key=lambda each: each.number)
         return attempt
 
+    def withdraw(self, attempt: Attempt) -> None:
+        """Takes back an attempt whose reply will never come."""
+        for name in ("plan.json", "request.json"):
+            self._folder.remove(f"attempts/{attempt.id}/{name}")
+        with contextlib.suppress(OSError):
+            self._folder.path(f"attempts/{attempt.id}").rmdir()
+        self.run.attempts = [other for other in self.run.attempts if other is not attempt]
+
     @contextlib.contextmanager
     def room_for_reply(self, attempt: Attempt) -> Iterator[None]:
         """A full disk must show before a reply is paid for, not after."""

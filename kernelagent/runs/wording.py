@@ -10,11 +10,11 @@ from kernelagent.sandbox.verdict import Timing, Verdict
 
 BASELINES = {"eager": "eager PyTorch", "compile": "torch.compile"}
 STOPS = {
-    "attempts": "every attempt of the budget is used",
-    "cost": "the cost budget is spent",
-    "minutes": "the time budget is spent",
-    "replies": "the stored replies ran out",
-    None: "it is under way, or was cut short",
+    "attempts": "Every attempt of the budget is used.",
+    "cost": "The cost budget is spent.",
+    "minutes": "The time budget is spent.",
+    "replies": "The stored replies ran out.",
+    None: "The run is under way, or was cut short.",
 }
 
 # Control characters but for tab and newline, the marks that reorder text, and halves of surrogate pairs.

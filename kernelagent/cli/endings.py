@@ -1,0 +1,76 @@
+"""Turns each way that a command can end into a message and an exit status."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from kernelagent.errors import KernelAgentError, MachineError
+
+if TYPE_CHECKING:
+    from kernelagent.runs.record import Run
+    from kernelagent.sandbox.verdict import Verdict
+    from kernelagent.terminal.progress import Progress
+
+INTERRUPTED = 130
+
+
+@contextmanager
+def ending() -> Iterator[None]:
+    try:
+        yield
+    except KernelAgentError as error:
+        _fail(f"Error: {error}", error, error.exit_code)
+    except KeyboardInterrupt as error:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        _fail("Interrupted.", error, INTERRUPTED)
+    except OSError as error:
+        _fail(f"Error: the system refused an operation: {error}.", error, MachineError.exit_code)
+
+
+@contextmanager
+def working(json: bool) -> Iterator["Progress"]:
+    """Around work that runs code. With `json`, a run that is cut short is printed as far as it got."""
+    # `ending` is needed in here too, or typer would take a Ctrl-C before its note is shown.
+    with ending():
+        if sys.platform != "linux":
+            raise MachineError("Candidates can be run on Linux only. On Windows use WSL 2; on a Mac, a Linux machine.")
+        from kernelagent.runs.result import result_of
+        from kernelagent.terminal.progress import Progress
+        from kernelagent.terminal.screen import print_json
+
+        progress = Progress(json=json)
+        try:
+            with progress:
+                yield progress
+        except (KernelAgentError, KeyboardInterrupt):
+            if json and progress.run:
+                print_json(result_of(progress.run))
+            raise
+
+
+def conclude(run: "Run", progress: "Progress", json: bool) -> int:
+    """Prints how a search ended, and gives its exit status."""
+    from kernelagent.runs.result import result_of
+    from kernelagent.terminal import screen, views
+
+    views.summary(progress.screen, run)
+    if json:
+        screen.print_json(result_of(run))
+    return 0 if run.best else 1
+
+
+def exit_with(verdicts: "list[Verdict]", *, passed: bool) -> NoReturn:
+    """Our own failure must not read as the candidate's."""
+    if any(verdict.status == "harness_error" for verdict in verdicts):
+        sys.exit(MachineError.exit_code)
+    sys.exit(0 if passed else 1)
+
+
+def _fail(message: str, error: BaseException, status: int) -> NoReturn:
+    from kernelagent.runs.wording import printable
+
+    with suppress(OSError):
+        print(printable("\n".join([message, *getattr(error, "__notes__", [])])), file=sys.stderr, flush=True)
+    sys.exit(status)

@@ -1,0 +1,98 @@
+"""Turns the record into the next request. Its size has a bound that does not depend on the length of the run."""
+
+import functools
+import re
+from typing import NamedTuple
+
+import jinja2
+
+from kernelagent.runs.exchange import Message, Request
+from kernelagent.runs.record import Attempt, Plan, Run
+
+
+class _Detail(NamedTuple):
+    """How much goes into a request: counts of lines and values, and lengths in characters."""
+
+    example: bool
+    ledger: int
+    values: int
+    helpers: int
+    code: int
+    feedback: int
+
+
+_DETAILS = (
+    _Detail(example=True, ledger=10, values=40, helpers=60_000, code=80_000, feedback=6_000),
+    _Detail(example=False, ledger=3, values=8, helpers=20_000, code=80_000, feedback=1_500),
+    _Detail(example=False, ledger=0, values=4, helpers=0, code=0, feedback=0),
+)
+
+
+def requests_for(run: Run, plan: Plan) -> list[Request]:
+    """The request for `plan`, then ever shorter ones for when it does not fit the model's context."""
+    return [_request(run, plan, detail) for detail in _DETAILS]
+
+
+def _request(run: Run, plan: Plan, detail: _Detail) -> Request:
+    earlier = [attempt for attempt in run.attempts if attempt.round < plan.round and attempt.judged]
+    parent = run.attempt(plan.parent) if plan.parent else None
+    facts = {
+        "detail": detail,
+        "task": run.task,
+        "helpers": _helpers(run, detail.helpers),
+        "settings": run.settings,
+        "machine": run.machine,
+        "preparation": run.preparation,
+        "goal": plan.goal,
+        # Part of a file can't be repaired or improved, so one that is too long is left out.
+        "parent": parent if parent and parent.code and len(parent.code) <= detail.code else None,
+        "previous": earlier[-1] if earlier else None,
+        "ledger": [_ledger_line(attempt) for attempt in earlier[max(0, len(earlier) - detail.ledger) :]],
+    }
+    system, user = (_templates().get_template(f"{role}.md.jinja").render(facts).strip() for role in ("system", "user"))
+    messages = [Message(role="system", content=system), Message(role="user", content=user)]
+    return Request(id=plan.id, number=plan.number, messages=messages)
+
+
+def _helpers(run: Run, room: int) -> dict[str, str]:
+    shown = {}
+    for name, source in run.task.helpers.items():
+        if source.strip() and len(source) <= room:
+            shown[name] = source
+            room -= len(source)
+    return shown
+
+
+def _ledger_line(attempt: Attempt) -> str:
+    verdict = attempt.result
+    assert verdict
+    if verdict.status == "ok" and verdict.timing and verdict.time_ms:
+        outcome = f"{verdict.time_ms:.4g} ms, {verdict.timing.speedup:.2f}x over {verdict.timing.baseline}"
+    else:
+        outcome = f"{verdict.status}: {' '.join(verdict.message.split())[:160]}"
+    idea = re.search(r"^# Idea: *(.{1,160})", attempt.code or "", re.MULTILINE)
+    return f"{attempt.id}: {idea[1] + ' -> ' if idea else ''}{outcome}"
+
+
+def _clipped(text: str, limit: int) -> str:
+    """Keeps both ends: a compiler's first error is at the top, and a traceback's cause at the bottom."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit * 2 // 3]}\n[...]\n{text[len(text) - limit // 3 :]}"
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall(r"`{3,}", text))])
+    return f"{fence}{language}\n{text.strip()}\n{fence}"
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("kernelagent.prompts"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters.update(clipped=_clipped, fenced=_fenced)
+    return templates

@@ -1,0 +1,68 @@
+"""Fills the page's template and writes it."""
+
+import difflib
+import os
+from pathlib import Path
+
+import jinja2
+from pydantic import BaseModel
+
+from kernelagent.errors import UsageError
+from kernelagent.runs import wording
+from kernelagent.runs.folder import Folder
+from kernelagent.runs.record import Attempt, Run
+from kernelagent.runs.report import chart
+
+DEFAULT_NAME = "report.html"
+SIGNATURE = '<meta name="generator" content="kernelagent">'
+
+
+class Report(BaseModel):
+    path: Path
+
+
+def render_report(run: Run) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("kernelagent.runs.report", "."),
+        undefined=jinja2.StrictUndefined,
+        autoescape=True,
+        finalize=lambda value: wording.printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    diffs = {attempt.id: _diff(run, attempt) for attempt in run.attempts}
+    return templates.get_template("page.html.jinja").render(
+        run=run,
+        best=run.best,
+        say=wording,
+        diffs=diffs,
+        chart=chart.chart_of(run),
+        frame=chart,
+        signature=SIGNATURE,
+    )
+
+
+def write_report(run: Run, output: Path | None = None) -> Report:
+    """Writes to `output`, or into the run's folder. Only an earlier report is ever replaced."""
+    path = output or run.folder / DEFAULT_NAME
+    # A link that the user names is theirs to follow; one inside a run is not.
+    real = Path(os.path.realpath(output)) if output else path
+    folder = Folder(real.parent)
+    if os.path.lexists(real) and not (real.is_file() and SIGNATURE.encode() in _start(real)):
+        raise UsageError(f"{path} exists and is not a report. Name another file with -o.")
+    if not real.parent.is_dir():
+        raise UsageError(f"There is no folder {path.parent} to write the report in.")
+    folder.write(real.name, render_report(run))
+    return Report(path=path)
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1024)
+
+
+def _diff(run: Run, attempt: Attempt) -> list[str]:
+    parent = next((other for other in run.attempts if other.id == attempt.parent), None)
+    if not (parent and parent.code and attempt.code):
+        return []
+    return list(difflib.unified_diff(parent.code.splitlines(), attempt.code.splitlines(), lineterm=""))[2:]

@@ -1,0 +1,1 @@
+"""What people see in a terminal, and the plain lines that take its place in a pipe."""

@@ -1,0 +1,92 @@
+"""The view of work under way: a line for each verdict, and in a terminal a live status below them."""
+
+import sys
+import time
+from typing import Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.spinner import Spinner
+
+from kernelagent.agent.observer import Observer
+from kernelagent.runs import wording
+from kernelagent.runs.record import Attempt, Run
+from kernelagent.sandbox.verdict import Verdict
+from kernelagent.terminal import views
+from kernelagent.terminal.screen import Screen, print_json, status, text
+
+
+class Progress(Observer):
+    def __init__(self, *, json: bool) -> None:
+        self.screen = Screen(sys.stderr if json else sys.stdout)
+        self._json = json
+        self.run: Run | None = None
+        self._told: set[str] = set()
+        self._stage, self._detail, self._since = "Starting", "", time.monotonic()
+        self._spinner = Spinner("dots" if self.screen.console.encoding.startswith("utf") else "line")
+        self._live = Live(
+            console=self.screen.console,
+            get_renderable=self._status,
+            # Seldom, because drawing takes a core from a measurement on the CPU.
+            refresh_per_second=4,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._is_live = self.screen.console.is_interactive
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def started(self, run: Run) -> None:
+        self.run = run
+        views.describe(self.screen, run)
+        if run.answered:
+            self.screen.line(("Stored     ", "dim"), f"{len(run.answered)} of the attempts; {wording.spent(run.usage)}")
+
+    def stage(self, text: str) -> None:
+        if not self._is_live and text != self._stage:
+            self.screen.line(f"{text}...")
+        self._stage, self._detail, self._since = text, "", time.monotonic()
+
+    def writing(self, id: str, characters: int) -> None:
+        self._detail = f", {characters:,} characters"
+
+    def note(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self.screen.line(("Note: ", "yellow"), text)
+
+    def judged(self, attempt: Attempt) -> None:
+        if verdict := attempt.result:
+            name, style = status(verdict.status)
+            why = "second check" if attempt.recheck else wording.goal(attempt)
+            self.screen.line((attempt.id, "bold"), f"  {why:12}  ", (f"{name:13}", style), "  ", wording.gist(verdict))
+            for note in verdict.notes:
+                self.note(note)
+
+    def checked(self, verdict: Verdict) -> None:
+        """A verdict of `check`, which is output and not progress."""
+        if not self._json:
+            views.verdict(self.screen, verdict)
+            return
+        # Both streams may be one terminal, where the status would be drawn over this line.
+        self._live.stop()
+        print_json(verdict)
+        self.__enter__()
+
+    def _status(self) -> Group:
+        waited = f"  {time.monotonic() - self._since:.0f} s{self._detail}"
+        self._spinner.update(text=text(self._stage, (waited, "dim")))
+        if not (run := self.run):
+            return Group(self._spinner)
+        best = run.best
+        timing = best.result.timing if best and best.result else None
+        lead = f"best {best.id}, {timing.speedup:.2f}x" if best and timing else "none correct yet"
+        totals = f"  {len(run.answered)} of {run.header.budget.attempts} attempts | {lead} | {wording.spent(run.usage)}"
+        return Group(self._spinner, text((totals, "dim")))
