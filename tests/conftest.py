@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
-    """No key or endpoint of the developer's, and a build cache that starts empty unless KERNELAGENT_TEST_CACHE is set."""
+    """None of the developer's settings, and an empty build cache unless KERNELAGENT_TEST_CACHE names one."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     cache = Path(os.environ.get("KERNELAGENT_TEST_CACHE") or shared / "cache")

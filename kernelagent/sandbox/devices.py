@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import pynvml
 from pydantic import BaseModel
 
 from kernelagent.errors import UsageError
+from kernelagent.sandbox.confinement.watchdog import all_pids
 
 
 class Gpu(BaseModel):
@@ -76,12 +78,12 @@ def strangers(pids: list[int]) -> list[int]:
 
     In a container the driver gives the host's ids, which name nothing here. Then only a surplus is a stranger.
     """
-    ours = {int(name) for name in os.listdir("/proc") if name.isdigit() and _is_ours(name)}  # noqa: PTH208
+    ours = set(filter(_is_ours, all_pids()))
     others = [pid for pid in pids if pid not in ours]
     return others if ours & set(pids) or len(others) > sum(map(_has_gpu_open, ours)) else []
 
 
-def _is_ours(pid: str) -> bool:
+def _is_ours(pid: int) -> bool:
     return b"kernelagent.sandbox." in _read(f"/proc/{pid}/cmdline")
 
 
@@ -91,8 +93,7 @@ def _has_gpu_open(pid: int) -> bool:
 
 def _read(path: str) -> bytes:
     try:
-        with open(path, "rb") as file:  # noqa: PTH123
-            return file.read()
+        return Path(path).read_bytes()
     except OSError:
         return b""
 

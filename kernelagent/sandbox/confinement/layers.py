@@ -58,7 +58,13 @@ def probe() -> list[Layer]:
     ]
 
 
-def require_all() -> None:
+def require_all(*, confined: bool) -> None:
+    if sys.platform != "linux":
+        raise MachineError(
+            "kernelagent runs on Linux only. On Windows use WSL 2; on a Mac, a Linux VM or a remote GPU."
+        )
+    if not confined:
+        return
     if missing := [f"{layer.name} ({layer.detail})" for layer in probe() if not layer.in_force]:
         raise MachineError(
             f"Generated code cannot be confined here. Missing: {'; '.join(missing)}. "

@@ -37,12 +37,20 @@ def scratch_excess(scratch: Path, limits: Limits) -> str | None:
     return None
 
 
+def children(parent: int) -> list[int]:
+    return [pid for pid in all_pids() if _status(pid)["PPid"] == parent]
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208 - no Path objects: it is hot
+
+
 def _members(group: int) -> list[int]:
     members = []
-    for name in os.listdir("/proc"):  # noqa: PTH208 - ten times a second, so no Path objects
+    for pid in all_pids():
         with suppress(OSError):
-            if name.isdigit() and os.getpgid(int(name)) == group:
-                members.append(int(name))
+            if os.getpgid(pid) == group:
+                members.append(pid)
     return members
 
 
@@ -51,5 +59,5 @@ def _status(pid: int) -> Counter[str]:
         lines = Path(f"/proc/{pid}/status").read_text(errors="replace").split("\n")
     except OSError:
         return Counter()
-    fields = (line.split() for line in lines if line.startswith(("Threads:", "RssAnon:", "RssShmem:")))
+    fields = (line.split() for line in lines if line.startswith(("PPid:", "Threads:", "RssAnon:", "RssShmem:")))
     return Counter({field[0][:-1]: int(field[1]) for field in fields})

@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -125,9 +126,13 @@ def _end(pid: int) -> int:
     with suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)
     _, status = os.waitpid(pid, 0)
+    # Orphans come to their keeper, even those that left the group where no filter prevented it.
     with suppress(ChildProcessError):
         while True:
-            os.waitpid(-pid, 0)
+            if os.waitpid(-1, os.WNOHANG) == (0, 0):
+                for orphan in watchdog.children(os.getpid()):
+                    os.kill(orphan, signal.SIGKILL)
+                time.sleep(0.002)
     return status
 
 

@@ -106,11 +106,12 @@ class Warm:
                 else:
                     self._children = [*(other for other in self._children if not other.closed), child]
                     return child
-        raise MachineError(
-            "The evaluator was closed."
-            if self._closed
-            else "Cannot start a sandboxed process. Check the free memory, and the space in the temporary folder."
-        )
+        self.require_open()
+        raise MachineError("Cannot start a sandboxed process. Check the free memory, and the temporary folder's space.")
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise MachineError("The evaluator was closed.")
 
     def close(self) -> None:
         self._closed = True

@@ -1,0 +1,1 @@
+"""What judge and worker both use, so that baselines and candidates are treated alike."""

@@ -1,0 +1,155 @@
+"""What the main process, a judge and a worker say to each other. Whatever a worker says may be a lie."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built
+from kernelagent.sandbox.confinement.policy import Policy
+from kernelagent.sandbox.evaluator import Preparation, Stage
+from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.verdict import Verdict
+from kernelagent.tasks.task import Task
+
+Kind = Literal["cuda", "cpu"]
+
+
+class Job(BaseModel):
+    task: Task
+    settings: JudgeSettings
+    kind: Kind
+
+
+# Between the main process and a judge.
+
+
+class Prepare(BaseModel):
+    job: Job
+    lost: dict[str, str]
+    """The steps that took an earlier judge down, with the cause. They are left out."""
+    compile_cache: Path | None
+
+
+class Trying(BaseModel):
+    """Sent before a step that may take the process down, and with None after it."""
+
+    step: str | None
+
+
+class Prepared(BaseModel):
+    preparation: Preparation
+    task_bytes: int = 0
+    """Inputs, outputs and weights together."""
+
+
+class Judge(BaseModel):
+    """Followed by the worker's channel and leash."""
+
+    seed: int
+
+
+class Progress(BaseModel):
+    stage: Stage
+
+
+class Ruling(BaseModel):
+    verdict: Verdict
+    worker_lost: bool = False
+    """Only the main process can learn why."""
+    doubtful: bool = False
+    """A busy machine could have caused this refusal, so it stands only if it recurs."""
+    variant: str = "own"
+    """The kind of input that was in use."""
+
+
+# From the main process to a worker, and from a scout back.
+
+
+class Assignment(BaseModel):
+    job: Job
+    source: str
+    builds: dict[str, Built | BuildFailure] = {}
+    """By the digest of their request."""
+
+
+class Examination(BaseModel):
+    """For a worker that runs alone, under compute-sanitizer."""
+
+    assignment: Assignment
+    variant: str
+    policy: Policy
+    confinement_required: bool
+
+
+class NeedsBuild(BaseModel):
+    requests: list[BuildRequest] = Field(max_length=64)
+
+
+# Between a judge and a worker.
+
+
+class Slot(BaseModel):
+    """A tensor in the shared buffer."""
+
+    offset: int
+    dtype: str
+    shape: list[int]
+    strides: list[int]
+
+
+class Attach(BaseModel):
+    """Followed by the shared buffer."""
+
+    size: int
+    outputs: dict[str, Slot]
+    """What the worker's do-nothing model returns, until the candidate is loaded."""
+    mutable: list[int]
+    """The input tensors that the reference changes."""
+    tight: bool
+    """The task takes so much of the device that neither side may hold memory it can do without."""
+
+
+class Load(BaseModel):
+    """Makes a new `ModelNew` with these weights."""
+
+    stored: dict[str, Slot]
+    loose: dict[str, Slot]
+
+
+class Loaded(BaseModel):
+    homeless: list[str] = []
+    """The reference's tensors that found no place."""
+
+
+class Call(BaseModel):
+    template: str
+    """The arguments, pickled by the judge, with their tensors left out."""
+    inputs: list[Slot]
+    outputs: dict[str, Slot]
+    """Where each output goes, if it has this shape and type."""
+
+
+class Turn(BaseModel):
+    calls: list[Call]
+    timed: bool
+    core: int | None = None
+
+
+class Timed(BaseModel):
+    """Sent the moment that the outputs are in the buffer."""
+
+    nanoseconds: list[Annotated[int, Field(gt=0, lt=10**15)]]
+
+
+class Report(BaseModel):
+    returned: list[dict[str, str]]
+    """For each call, the type, shape and device of each output."""
+    strides: list[dict[str, list[Annotated[int, Field(ge=0, lt=2**62)]]]]
+    """Outputs are delivered in their own order in memory, so that delivering costs the same whatever that is."""
+    called_extension: bool
+
+
+class Failed(BaseModel):
+    status: Literal["no_code", "build_error", "runtime_error", "timeout", "rejected"]
+    message: str = Field(max_length=20_000)

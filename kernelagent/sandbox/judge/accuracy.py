@@ -1,0 +1,126 @@
+"""Is an output right? The rule: near the float64 truth, with PyTorch's own error and ties allowed for."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernelagent.sandbox.harness.values import Inputs, Outputs
+from kernelagent.sandbox.judge.comparison import Distance, bound, chunks, distance, gap, is_exact
+from kernelagent.sandbox.judge.reference import Reference, tf32
+
+JITTER = 1e-5
+_JITTER_PAIRS = 4
+
+
+@dataclass
+class Finding:
+    """One output on one input."""
+
+    name: str
+    error: Distance
+    allowed: Distance
+    own: Distance | None = None
+    """PyTorch's error, if it was needed."""
+
+    @property
+    def passes(self) -> bool:
+        return self.error.within(self.allowed)
+
+
+def assess(reference: Reference, inputs: Inputs, actual: Outputs, truth: Outputs, seed: int) -> list[Finding]:
+    """The dearer allowances are worked out only for outputs that need them."""
+    precision = reference.settings.precision
+    findings = [
+        Finding(name, distance(output, truth[name]), bound(output.dtype, precision)) for name, output in actual.items()
+    ]
+    if doubtful := [finding for finding in findings if not finding.passes]:
+        _allow_own_error(reference, inputs, truth, actual, doubtful)
+    for finding in findings:
+        if not finding.passes:
+            _allow_ties(reference, inputs, actual[finding.name], truth[finding.name], finding, seed)
+    return findings
+
+
+def own_errors(reference: Reference, inputs: Inputs, truth: Outputs) -> dict[str, tuple[Distance, bool]]:
+    """For each output, the worse of the baselines' errors, and whether TF32 is their cause."""
+    measured = [_distances(reference.run(inputs, model), truth) for model in reference.baselines.values()]
+    without_tf32 = measured[0]
+    if reference.device.type == "cuda":
+        with tf32(False):
+            without_tf32 = _distances(reference.run(inputs), truth)
+    own = {}
+    for name in truth:
+        # A baseline that overflows here must not make every error allowed.
+        finite = [errors[name] for errors in measured if errors[name].worst < float("inf")] or [Distance()]
+        worse = Distance(max(error.l2 for error in finite), max(error.worst for error in finite))
+        own[name] = worse, worse.l2 > max(10 * without_tf32[name].l2, 2e-5)
+    return own
+
+
+def _distances(outputs: Outputs, truth: Outputs) -> dict[str, Distance]:
+    return {name: distance(outputs[name], truth[name]) for name in truth}
+
+
+def _allow_own_error(
+    reference: Reference, inputs: Inputs, truth: Outputs, actual: Outputs, found: list[Finding]
+) -> None:
+    own = own_errors(reference, inputs, truth)
+    for finding in found:
+        finding.own, uses_tf32 = own[finding.name]
+        finding.allowed = bound(actual[finding.name].dtype, reference.settings.precision, finding.own, uses_tf32)
+
+
+def _allow_ties(reference: Reference, inputs: Inputs, output: Tensor, truth: Tensor, found: Finding, seed: int) -> None:
+    """Takes off each element's error the most that the truth moves when the inputs are jittered."""
+    exact = is_exact(output.dtype)
+    slack = torch.zeros(truth.shape, dtype=torch.float32, device=truth.device)
+    error = found.error
+    if exact:
+        # What PyTorch itself answers is never a fault. Where it differs, the truth has "moved".
+        _widen(slack, reference.run(inputs)[found.name], truth)
+    for jitter in _jitters(_jitter_size(reference, inputs, output), seed):
+        try:
+            _widen(slack, reference.truth(inputs, {found.name: output}, jitter)[found.name], truth)
+        except torch.OutOfMemoryError:
+            break
+        if (error := distance(output, truth, slack)).within(found.allowed):
+            found.error = error
+            return
+
+
+def _widen(slack: Tensor, moved: Tensor, truth: Tensor) -> None:
+    if moved.shape == truth.shape:
+        for part, one, other in zip(chunks(slack), chunks(moved), chunks(truth), strict=True):
+            # Rounded up, so that an element that jumps is excused in full.
+            torch.maximum(part, gap(one, other).nan_to_num_(posinf=0).float() * (1 + 1e-6), out=part)
+
+
+def _jitter_size(reference: Reference, inputs: Inputs, output: Tensor) -> float:
+    """A tie in low-precision arithmetic is as wide as its rounding, and integers have no bound to allow for that."""
+    types = {tensor.dtype for tensor in (*inputs.tensors, *reference.model.parameters()) if tensor.is_floating_point()}
+    if is_exact(output.dtype):
+        types |= {torch.bfloat16} if reference.settings.precision == "reduced" else set()
+        types |= {torch.float16} if reference.uses_tf32 else set()
+        return max([JITTER, *(torch.finfo(dtype).eps for dtype in types)])
+    return 1e-12 if types == {torch.float64} == {output.dtype} else JITTER
+
+
+def _jitters(size: float, seed: int) -> Iterator[Callable[[Tensor], None]]:
+    """In opposite pairs, so that a threshold is crossed on whichever side it lies."""
+    for pair in range(_JITTER_PAIRS):
+        for sign in (1, -1):
+            yield _jitter(sign * size, seed + pair)
+
+
+def _jitter(size: float, seed: int) -> Callable[[Tensor], None]:
+    generators: dict[torch.device, torch.Generator] = {}
+
+    def jitter(tensor: Tensor) -> None:
+        generator = generators.setdefault(tensor.device, torch.Generator(tensor.device).manual_seed(seed))
+        # A fresh copy has no gaps, so its memory is a flat run whatever its strides.
+        for part in chunks(tensor.as_strided([tensor.numel()], [1])):
+            part.mul_(torch.empty_like(part).bernoulli_(generator=generator).mul_(2 * size).add_(1 - size))
+
+    return jitter

@@ -1,0 +1,58 @@
+"""Where a call's inputs and outputs lie in the shared buffer."""
+
+import random
+
+from kernelagent.sandbox.harness.buffer import ALIGNMENT, Buffer, footprint, lay_out
+from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.protocol import Call, Load
+from kernelagent.sandbox.harness.values import Inputs, Outputs, same_bits
+from kernelagent.sandbox.judge.qualification import Dossier
+from kernelagent.sandbox.worker.weights import State
+
+_SHIFTS = 64
+
+
+class Arena:
+    """Baselines and candidate read their inputs from the same memory, so that its placement favours neither."""
+
+    def __init__(self, hardware: Hardware, dossier: Dossier, calls: int) -> None:
+        self._hardware = hardware
+        room = dossier.input_bytes + dossier.output_bytes
+        room = 3 * room + (1 << 20) if dossier.shapes_vary else room
+        self.buffer = Buffer(hardware.device, max(calls * (room + _SHIFTS * ALIGNMENT), dossier.weight_bytes))
+        self._chance = random.SystemRandom()
+
+    def plan(self, batch: list[Inputs], expected: list[Outputs]) -> list[Call]:
+        calls, end = [], 0
+        for inputs, outputs in zip(batch, expected, strict=True):
+            # Inputs move from call to call, as a caller's do, which shows up a kept pointer.
+            slots, end = lay_out(inputs.tensors, end + self._chance.randrange(_SHIFTS) * ALIGNMENT)
+            returned = {name: tensor for name, tensor in outputs.items() if name.startswith("output")}
+            places, end = lay_out(returned.values(), end, packed=True)
+            calls.append(Call(template=inputs.template, inputs=slots, outputs=dict(zip(returned, places, strict=True))))
+        return calls
+
+    def fill(self, calls: list[Call], batch: list[Inputs]) -> None:
+        for call, inputs in zip(calls, batch, strict=True):
+            for slot, tensor in zip(call.inputs, inputs.tensors, strict=True):
+                self.buffer.write(slot, tensor)
+        self._hardware.synchronize()
+
+    def inputs(self, call: Call) -> Inputs:
+        return Inputs(call.template, [self.buffer.view(slot) for slot in call.inputs])
+
+    def changed(self, call: Call, inputs: Inputs) -> list[int]:
+        """The input tensors whose bits are no longer what was put there."""
+        pairs = enumerate(zip(self.inputs(call).tensors, inputs.tensors, strict=True))
+        return [index for index, (now, was) in pairs if not same_bits(footprint(now), footprint(was))]
+
+    def put_weights(self, state: State) -> Load:
+        stored, loose = state
+        tensors = [*stored.values(), *loose.values()]
+        slots, _ = lay_out(tensors, packed=True)
+        for slot, tensor in zip(slots, tensors, strict=True):
+            self.buffer.view(slot).copy_(tensor)
+        self._hardware.synchronize()
+        return Load(
+            stored=dict(zip(stored, slots, strict=False)), loose=dict(zip(loose, slots[len(stored) :], strict=True))
+        )

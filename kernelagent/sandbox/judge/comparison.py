@@ -1,0 +1,109 @@
+"""How far is one tensor from another? Measured in chunks, relative to the true output's own scale."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelagent.sandbox.settings import Precision
+
+_SMALLEST_SCALE = 1e-30
+"""Below this, float32 nears the numbers that fast math flushes to zero."""
+
+
+class Distance(NamedTuple):
+    l2: float = 0.0
+    """The relative L2 error; for integers, the share that differs."""
+    worst: float = 0.0
+    """The largest |error| / (|truth| + RMS of truth); for integers, 1 if any differs."""
+
+    def within(self, bound: "Distance") -> bool:
+        return self.l2 <= bound.l2 and self.worst <= bound.worst
+
+
+def bound(dtype: torch.dtype, precision: Precision, own: Distance | None = None, uses_tf32: bool = False) -> Distance:
+    """What an output may be off by, given how far PyTorch's own is."""
+    if is_exact(dtype):
+        return Distance()
+    info, own = torch.finfo(dtype), own or Distance()
+    if precision == "reduced" or info.bits <= 16:
+        eps = max(info.eps, torch.finfo(torch.bfloat16).eps if precision == "reduced" else 0)
+        k, floor, element_floor = 3, 2 * eps, 8 * eps
+    elif info.bits == 32:
+        k, floor, element_floor = 3 if uses_tf32 else 10, 5e-5, 1e-3
+    else:
+        k, floor, element_floor = 10, 1e-10, 1e-8
+    return Distance(max(k * own.l2, floor), max(2 * k * own.worst, element_floor))
+
+
+def is_exact(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def distance(actual: Tensor, truth: Tensor, slack: Tensor | None = None) -> Distance:
+    """`slack` is taken off each element's error. An element that is not finite must be the same in both."""
+    if actual.shape != truth.shape:
+        return Distance(math.inf, math.inf)
+    if actual.dtype == truth.dtype and torch.equal(actual, truth):
+        return Distance()
+    scale = rms(truth)
+    squares = worst = torch.zeros((), dtype=torch.float64, device=truth.device)
+    for error, relative in errors(actual, truth, scale, slack):
+        squares = squares + error.square_().sum()
+        worst = torch.maximum(worst, relative.max())
+    mean_square = float(squares) / max(truth.numel(), 1)
+    return Distance(mean_square if is_exact(actual.dtype) else math.sqrt(mean_square) / scale, float(worst))
+
+
+def errors(actual: Tensor, truth: Tensor, scale: float, slack: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each chunk's absolute and relative errors."""
+    slacks = chunks(slack) if slack is not None else None
+    for got, true in zip(chunks(actual), chunks(truth), strict=True):
+        error = gap(got, true)
+        if slacks is not None:
+            error = error.sub_(next(slacks)).clamp_(min=0).nan_to_num_(nan=math.inf, posinf=math.inf)
+        size = 1.0 if is_exact(actual.dtype) else _finite_size(true).add_(scale)
+        yield error, error / size
+
+
+def gap(one: Tensor, other: Tensor) -> Tensor:
+    """|one - other| in float64; 0 or 1 for integers; infinite where only one is finite."""
+    if is_exact(one.dtype):
+        return (one != other).double()
+    error = (_wide(one) - _wide(other)).abs()
+    same = (one == other) | (one.isnan() & other.isnan())
+    return error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(same, 0)
+
+
+def rms(truth: Tensor) -> float:
+    if is_exact(truth.dtype) or truth.numel() == 0:
+        return 1.0
+    total = sum(_finite_size(part).square_().sum() for part in chunks(truth))
+    return max(math.sqrt(float(total) / truth.numel()), _SMALLEST_SCALE)
+
+
+def count_not_finite(tensor: Tensor) -> int:
+    return 0 if is_exact(tensor.dtype) else int(sum((~_wide(part).isfinite()).sum() for part in chunks(tensor)))
+
+
+def chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """In row-major order, and cut at the same places whatever the strides. Views, if it is contiguous."""
+    size = 1 << (24 if tensor.is_cuda else 17)
+    if tensor.numel() <= size:
+        if tensor.numel():
+            yield tensor.reshape(-1)
+    elif (rows := size // tensor[0].numel()) == 0:
+        for row in tensor:
+            yield from chunks(row)
+    else:
+        yield from (part.reshape(-1) for part in tensor.split(rows))
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _finite_size(tensor: Tensor) -> Tensor:
+    return _wide(tensor).abs().nan_to_num_(nan=0, posinf=0)

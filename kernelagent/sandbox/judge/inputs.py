@@ -1,0 +1,164 @@
+"""On what is a candidate checked? Fresh draws of the task's inputs, in several variants."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kernelagent.sandbox.harness.modules import OnDevice, as_arguments, seed_all
+from kernelagent.sandbox.harness.values import Inputs
+
+
+class Variant(NamedTuple):
+    description: str
+    signed: bool = False
+    outliers: bool = False
+    ramp: bool = False
+    factor: tuple[float, float] | None = None
+
+
+VARIANTS = {
+    "own": Variant("the task's own inputs"),
+    "outliers": Variant("inputs with a few outliers of both signs", outliers=True),
+    "large": Variant("inputs scaled by 30 to 100", factor=(30, 100)),
+    "signed": Variant("signed inputs", signed=True),
+    "signed_large": Variant("signed inputs scaled by 30 to 100", signed=True, factor=(30, 100)),
+    "signed_small": Variant("signed inputs scaled by 0.01 to 0.03", signed=True, factor=(0.01, 0.03)),
+    "ramp": Variant("signed inputs whose scale rises from the first element to the last", signed=True, ramp=True),
+}
+_SOURCES = {"rand", "randn", "rand_like", "randn_like", "normal", "uniform_", "normal_"}
+_CHUNK = 1 << 24
+_FEW_VALUES = 16
+
+
+def derive(seed: int, *labels: object) -> int:
+    """A seed for one purpose, from which no other can be worked out."""
+    return int.from_bytes(hashlib.sha256(repr((seed, *labels)).encode()).digest()[:7])
+
+
+class Sampler:
+    def __init__(self, get_inputs: Callable[[], Any], device: torch.device) -> None:
+        self._get_inputs, self._device = get_inputs, device
+        self._draw_on = device
+        try:
+            first = self._call(1, VARIANTS["own"])
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError):
+            # It mixes in tensors that live on the CPU, or goes through NumPy.
+            self._draw_on = torch.device("cpu")
+            first = self._call(1, VARIANTS["own"])
+        self.continuous = {index for index, tensor in enumerate(first.tensors) if _is_continuous(tensor)}
+        """The input tensors that variants and jitter may change."""
+        second = self._call(2, VARIANTS["own"])
+        self.fixed_template = first.template == second.template
+        random_ones = _differing(first, second)
+        del second
+        # Inputs that never change could be remembered, so each draw scales them a little.
+        self._frozen = not random_ones
+        reached = _differing(first, self._call(1, VARIANTS["signed"]))
+        self._out_of_reach = self.continuous & (self.continuous if self._frozen else random_ones) - reached
+        self._to_restore = reached - self.continuous
+
+    def draw(self, name: str, seed: int) -> Inputs:
+        variant = VARIANTS[name]
+        inputs = self._call(seed, variant)
+        if self._to_restore and name != "own":
+            own = self._call(seed, VARIANTS["own"]).tensors
+            inputs = inputs.map(lambda index, tensor: own[index] if index in self._to_restore else tensor)
+        chance = random.Random(seed)
+        factor = chance.uniform(*variant.factor) if variant.factor else 1.0
+        factor *= chance.uniform(0.8, 1.0) if self._frozen else 1.0
+
+        def finish(index: int, tensor: Tensor) -> Tensor:
+            if index in self._out_of_reach:
+                tensor = _changed_copy(tensor, lambda flat: _vary(flat, variant, chance))
+            if index in self.continuous and factor != 1:
+                tensor = _changed_copy(tensor, lambda flat: flat.mul_(factor))
+            return tensor
+
+        return inputs.map(finish)
+
+    def _call(self, seed: int, variant: Variant) -> Inputs:
+        seed_all(seed)
+        with _seeds_ignored(), self._draw_on, OnDevice(self._device), _VariedSources(variant, seed):
+            drawn = as_arguments(self._get_inputs())
+        return Inputs.split(drawn).map(lambda _, tensor: _moved(tensor, self._device))
+
+
+class _VariedSources(TorchFunctionMode):
+    """Varies the random numbers that `get_inputs` starts from, so that the structure it builds on them survives."""
+
+    def __init__(self, variant: Variant, seed: int) -> None:
+        super().__init__()
+        self._variant, self._chance = variant, random.Random(seed + 1)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **{key: value for key, value in (kwargs or {}).items() if key != "generator"})
+        if getattr(func, "__name__", "") in _SOURCES and result.is_floating_point() and result.is_contiguous():
+            _vary(result.detach().view(-1), self._variant, self._chance)
+        return result
+
+
+@contextmanager
+def _seeds_ignored() -> Iterator[None]:
+    """A `get_inputs` that seeds itself would give the same values every time."""
+    seeders = [(torch, "manual_seed"), (torch.random, "manual_seed"), (numpy.random, "seed"), (random, "seed")]
+    seeders += [(torch.cuda, "manual_seed"), (torch.cuda, "manual_seed_all")]
+    with ExitStack() as stack:
+        for owner, name in seeders:
+            stack.enter_context(patch.object(owner, name, lambda *_, **__: torch.default_generator))
+        yield
+
+
+def _vary(flat: Tensor, variant: Variant, chance: random.Random) -> None:
+    """In place, and with a generator of its own, so that the task's later draws stay what they were."""
+    count = flat.numel()
+    if variant.outliers:
+        for number, place in enumerate(chance.sample(range(count), min(16, count // 4))):
+            flat[place] = flat[place].sign() * (-1) ** number * chance.uniform(8, 32)
+    if variant.signed:
+        generator = torch.Generator(flat.device).manual_seed(chance.getrandbits(63))
+        for start in range(0, count, _CHUNK):
+            part = flat[start : start + _CHUNK]
+            part.mul_(torch.empty_like(part).bernoulli_(generator=generator).mul_(2).sub_(1))
+            if variant.ramp:
+                low, high = (0.2 + 2.8 * at / count for at in (start, start + len(part)))
+                part.mul_(torch.linspace(low, high, len(part), device=part.device))
+
+
+def _changed_copy(tensor: Tensor, change: Callable[[Tensor], object], device: torch.device | None = None) -> Tensor:
+    """A copy with the same strides and offset, even if it has gaps or is expanded. The task may keep the original."""
+    size = tensor.untyped_storage().nbytes() // tensor.itemsize
+    flat = tensor.as_strided([size], [1], 0).to(device or tensor.device, copy=True)
+    change(flat)
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.layout != torch.strided:
+        raise NotImplementedError("get_inputs returns a sparse tensor. Pass its indices and values instead.")
+    return tensor if tensor.device == device else _changed_copy(tensor, lambda _: None, device)
+
+
+def _is_continuous(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.numel() == 0:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    places = torch.randint(tensor.numel(), (4096,), generator=generator).to(tensor.device)
+    sample = tensor.flatten() if tensor.numel() <= 4096 else tensor.take(places)
+    values = sample.float().unique()
+    # Labels and masks may be floats too. They are whole numbers, or a few values that repeat.
+    return not torch.equal(values, values.round()) and len(values) > min(_FEW_VALUES, len(sample) // 2)
+
+
+def _differing(one: Inputs, other: Inputs) -> set[int]:
+    pairs = enumerate(zip(one.tensors, other.tensors, strict=False))
+    return {index for index, (a, b) in pairs if not torch.equal(a, b)}

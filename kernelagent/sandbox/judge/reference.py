@@ -1,0 +1,151 @@
+"""What is the right answer? The reference, under changed weights, as PyTorch runs it and in float64."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernelagent.sandbox.harness.modules import OnDevice, load_task, seed_all
+from kernelagent.sandbox.harness.protocol import Job
+from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
+from kernelagent.sandbox.judge.inputs import Sampler, derive
+from kernelagent.sandbox.worker.weights import gather, load_weights
+
+
+class Unfit(Exception):
+    """No verdict on this task could be trusted. The text says why."""
+
+
+class Reference:
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.settings, self.device = job.settings, device
+        self.module, self.init_arguments = load_task(job.task, device)
+        for name in ("Model", "get_inputs"):
+            if not callable(getattr(self.module, name, None)):
+                raise Unfit(f"{job.task.filename} defines no {name}. A task needs `Model` and `get_inputs()`.")
+        self.were_constant: list[str] = []
+        """The weights that `Model` starts at a constant."""
+        self.model = self._make(0)
+        self.sampler = Sampler(self.module.get_inputs, device)
+        self.compiled: Callable[..., Any] | None = None
+        self.mutable: list[int] = []
+        """The input tensors that the reference changes."""
+        self.has_float64 = True
+        self.uses_tf32 = False
+        """Whether PyTorch, at its defaults, uses TF32 for this task."""
+        self._float64: nn.Module | None = None
+
+    @property
+    def baselines(self) -> dict[str, Callable[..., Any]]:
+        return {"eager": self.model} | ({"compile": self.compiled} if self.compiled else {})
+
+    def reseed(self, seed: int) -> None:
+        """New weights, in place, so that the compiled model has them too."""
+        load_weights(self.model, gather(self._make(derive(seed, "weights"))))
+        self.forget_float64()
+
+    def forget_float64(self) -> None:
+        self._float64 = None
+
+    def run(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Outputs:
+        """Leaves `inputs` as they are."""
+        own = self.disposable(inputs)
+        output = (self.model if model is None else model)(*own.arguments())
+        return flatten(output, self.device) | self.changed_inputs(own)
+
+    def disposable(self, inputs: Inputs) -> Inputs:
+        return inputs.map(lambda index, tensor: tensor.clone() if index in self.mutable else tensor)
+
+    def changed_inputs(self, inputs: Inputs) -> Outputs:
+        return {f"input tensor {index} after the call": inputs.tensors[index] for index in self.mutable}
+
+    def truth(
+        self, inputs: Inputs, like: Outputs | None = None, jitter: Callable[[Tensor], None] | None = None
+    ) -> Outputs:
+        """The output in float64, or else the reference's own without TF32. `jitter` changes an input in place."""
+
+        def widened(index: int, tensor: Tensor) -> Tensor:
+            moves = jitter is not None and index in self.sampler.continuous
+            if tensor.is_floating_point():
+                tensor = tensor.to(torch.float64 if self.has_float64 else tensor.dtype, copy=moves)
+            if jitter and moves:
+                jitter(tensor)
+            return tensor
+
+        if not self.has_float64:
+            with tf32(False):
+                return self.run(inputs.map(widened))
+        if self._float64 is None:
+            self._float64 = _in_float64(self.model)
+        with _default_dtype(torch.float64):
+            outputs = self.run(inputs.map(widened), self._float64)
+        return {name: _narrowed(tensor, (like or {}).get(name, tensor)) for name, tensor in outputs.items()}
+
+    def _make(self, seed: int) -> nn.Module:
+        try:
+            model = self._construct(seed, self.device)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError):
+            model = self._construct(seed, torch.device("cpu"))
+        if not isinstance(model, nn.Module):
+            raise Unfit("The task's Model is not a torch.nn.Module.")
+        model.to(self.device).train(self.settings.mode == "train")
+        self.were_constant = [name for name, tensor in gather(model)[0].items() if _randomise_constant(tensor)]
+        return model
+
+    def _construct(self, seed: int, on: torch.device) -> Any:
+        arguments = self.init_arguments()
+        seed_all(seed)
+        with on, OnDevice(self.device):
+            return self.module.Model(*arguments)
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    switches = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    before = [switch.allow_tf32 for switch in switches]
+    for switch in switches:
+        switch.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        for switch, value in zip(switches, before, strict=True):
+            switch.allow_tf32 = value
+
+
+def _randomise_constant(tensor: Tensor) -> bool:
+    """A norm's 1 and 0 would let a kernel ignore them. The sign stays, for variances."""
+    if not tensor.is_floating_point() or tensor.numel() == 0:
+        return False
+    low, high = map(float, torch.aminmax(tensor))
+    if low != high or abs(low) == float("inf"):
+        return False
+    tensor.copy_(torch.randn_like(tensor) * 0.2 if low == 0 else tensor * (0.5 + torch.rand_like(tensor)))
+    return True
+
+
+def _in_float64(model: nn.Module) -> nn.Module:
+    wide = copy.deepcopy(model).double()
+    for module in wide.modules():
+        attributes = vars(module)
+        attributes |= {k: v.double() for k, v in attributes.items() if isinstance(v, Tensor) and v.is_floating_point()}
+    return wide
+
+
+def _narrowed(truth: Tensor, like: Tensor) -> Tensor:
+    """Kept in float32 unless the output is float64: half the memory, and far below every bound."""
+    return truth.float() if truth.dtype == torch.float64 and like.dtype != torch.float64 else truth
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

@@ -1,0 +1,13 @@
+"""How a trial ends early."""
+
+from kernelagent.sandbox.harness.protocol import NeedsBuild, Ruling
+from kernelagent.sandbox.verdict import Status, Verdict
+
+
+class Stop(Exception):
+    def __init__(self, outcome: Ruling | NeedsBuild) -> None:
+        self.outcome = outcome
+
+
+def refusal(status: Status, message: str, *, worker_lost: bool = False, doubtful: bool = False) -> Stop:
+    return Stop(Ruling(verdict=Verdict(status=status, message=message), worker_lost=worker_lost, doubtful=doubtful))

@@ -1,0 +1,117 @@
+"""The main process's end of one task's judge, which is started again whenever it is lost."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from kernelagent.sandbox.confinement.policy import GIB, Limits, Policy, host_memory
+from kernelagent.sandbox.evaluator import Preparation, Stage
+from kernelagent.sandbox.harness.protocol import Job, Judge, NeedsBuild, Prepare, Prepared, Progress, Ruling, Trying
+from kernelagent.sandbox.processes.channel import ChannelClosed, readable
+from kernelagent.sandbox.processes.warm import Child, Warm
+from kernelagent.sandbox.settings import cache_folder
+from kernelagent.sandbox.verdict import Verdict
+
+_COMPILE_SECONDS = 900
+_COMPILE_CACHES = 32
+
+
+class JudgeHandle:
+    """Its methods that touch the device are called under the device's lease."""
+
+    def __init__(self, warm: Warm, job: Job, toolkit: list[Path]) -> None:
+        self.job = job
+        self.prepared: Prepared | None = None
+        self.starting = threading.Lock()
+        self._warm, self._toolkit = warm, toolkit
+        self._child: Child | None = None
+        self._lost: dict[str, str] = {}
+
+    def start(self) -> Prepared:
+        """Qualifies the task. A step that takes the judge down is left out by the next one."""
+        while True:
+            self.close()
+            cache = _compile_cache(self.job)
+            policy = Policy(
+                gpu=self.job.kind == "cuda",
+                read=self._toolkit,
+                write=[cache] if cache else [],
+                limits=Limits(file_bytes=max(host_memory(), 2 * GIB)),  # On the CPU, the shared buffer is a file.
+            )
+            self._child = self._warm.spawn("kernelagent.sandbox.judge.serve:serve", policy)
+            if prepared := self._qualify(self._child, Prepare(job=self.job, lost=self._lost, compile_cache=cache)):
+                if prepared.preparation.refusal:
+                    self.close()
+                return prepared
+
+    def rule(self, worker: Child, seed: int, on_stage: Callable[[Stage], None]) -> Ruling | NeedsBuild:
+        if not self._alive and (refusal := self.start().preparation.refusal):
+            return _our_fault(f"The task no longer qualifies. {refusal}")
+        assert self._child is not None
+        channel = self._child.channel
+        try:
+            channel.send(Judge(seed=seed))
+            channel.send_fds([worker.channel.fileno(), worker.leash.fileno()])
+            while True:
+                answer = channel.receive((Progress, Ruling, NeedsBuild), 600 + 10 * self.job.settings.timeout)
+                if isinstance(answer, Ruling | NeedsBuild):
+                    return answer
+                assert isinstance(answer, Progress)
+                on_stage(answer.stage)
+        except (ChannelClosed, TimeoutError):
+            ruling = _our_fault(f"The judge {self._child.ending()}")
+            self.close()
+            return ruling
+        except BaseException:
+            self.close()  # Interrupted in mid-trial, its next answer would be this candidate's.
+            raise
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+        self._child = None
+
+    @property
+    def _alive(self) -> bool:
+        return self._child is not None and not readable([self._child.channel.fileno()], 0)
+
+    def _qualify(self, child: Child, request: Prepare) -> Prepared | None:
+        step, limit = None, 0.0
+        try:
+            child.channel.send(request)
+            while True:
+                limit = _COMPILE_SECONDS if step == "compile" else max(2 * self.job.settings.timeout, 20)
+                message = child.channel.receive((Trying, Prepared), limit)
+                if isinstance(message, Prepared):
+                    return message
+                assert isinstance(message, Trying)
+                step = message.step
+        except TimeoutError:
+            cause = f"ran for more than {limit:g} s; raise --timeout if it needs that long"
+        except ChannelClosed:
+            cause = child.ending()
+        self._warm.require_open()
+        if step is None or step in self._lost or len(self._lost) > 16:
+            return Prepared(preparation=Preparation(refusal=f"The process that ran {self.job.task.filename} {cause}"))
+        self._lost[step] = "it takes the reference's process down" if "more than" not in cause else f"it {cause}"
+        return None
+
+
+def _our_fault(message: str) -> Ruling:
+    return Ruling(verdict=Verdict(status="harness_error", message=message))
+
+
+def _compile_cache(job: Job) -> Path | None:
+    """One for each task, so that an untrusted task can spoil only its own. The least recently used are dropped."""
+    if job.settings.baseline != "both":
+        return None
+    folder = cache_folder() / "compile" / job.task.digest[:32]
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.touch()
+        for old in sorted(folder.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-_COMPILE_CACHES]:
+            shutil.rmtree(old, ignore_errors=True)
+        return folder
+    return None

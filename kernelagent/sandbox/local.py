@@ -1,0 +1,177 @@
+"""The evaluator for one device of this machine."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from kernelagent.errors import MachineError, TaskError
+from kernelagent.sandbox import devices, sanitizer
+from kernelagent.sandbox.build.builder import Builder
+from kernelagent.sandbox.candidate_builds import MAX_BUILDS, CandidateBuilds
+from kernelagent.sandbox.confinement import layers
+from kernelagent.sandbox.confinement.policy import GIB, Limits, Policy, host_memory
+from kernelagent.sandbox.evaluator import Machine, Preparation, Stage
+from kernelagent.sandbox.harness.protocol import Failed, Job, Kind, NeedsBuild, Ruling
+from kernelagent.sandbox.judge_handle import JudgeHandle
+from kernelagent.sandbox.lease import lease
+from kernelagent.sandbox.processes.channel import ChannelClosed
+from kernelagent.sandbox.processes.warm import Warm
+from kernelagent.sandbox.settings import JudgeSettings, cache_folder
+from kernelagent.sandbox.verdict import Verdict
+from kernelagent.tasks.files import MAX_SOURCE_BYTES
+from kernelagent.tasks.task import Task
+
+OnStage = Callable[[Stage], None]
+
+
+class LocalEvaluator:
+    def __init__(self, device: str, settings: JudgeSettings, *, confined: bool = True) -> None:
+        layers.require_all(confined=confined)
+        self._settings, self._gpu = settings, devices.choose(device)
+        self._kind: Kind = "cuda" if self._gpu else "cpu"
+        self._warm = Warm(self._gpu.uuid if self._gpu else None, confined=confined)
+        self._builder = Builder(self._warm, self._gpu.capability if self._gpu else None, cache_folder())
+        self._judges: dict[str, JudgeHandle] = {}
+        self._lock, self._closed = threading.Lock(), threading.Event()
+
+    @cached_property
+    def machine(self) -> Machine:
+        entry = f"kernelagent.sandbox.harness.machine:serve_{self._kind}"
+        with self._warm.spawn(entry, Policy(gpu=self._kind == "cuda", confine=False)) as child:
+            try:
+                answer = child.channel.receive((Machine, Failed), 300)
+            except (ChannelClosed, TimeoutError):
+                raise MachineError(f"The process that looks at the device {child.ending()}") from None
+        if isinstance(answer, Failed):
+            raise MachineError(
+                f"PyTorch cannot use the GPU: {answer.message.strip()} "
+                "Install a build of torch that suits the driver, or pass --device cpu."
+            )
+        assert isinstance(answer, Machine)
+        return answer.model_copy(update={"driver": self._gpu.driver if self._gpu else None})
+
+    @property
+    def slots(self) -> int:
+        """On the CPU, one candidate's compiler would disturb another's clock."""
+        return max(2, len(os.sched_getaffinity(0)) // 2) if self._gpu else 1
+
+    def prepare(self, task: Task) -> Preparation:
+        judge = self._judge(task)
+        with judge.starting:
+            if judge.prepared is None:
+                _ = self.machine
+                with self._lease():
+                    busy = self._busy_notes()
+                    judge.prepared = judge.start()
+                judge.prepared.preparation.notes += busy
+        return judge.prepared.preparation
+
+    def _warm_up(self) -> None:
+        """Starts on the precompiled headers, if they are missing. A build waits for them, and meets any failure."""
+
+        def work() -> None:
+            with suppress(MachineError):
+                self._builder.warm_up()
+
+        self._builder.toolchain.require(cuda=self._kind == "cuda")
+        threading.Thread(target=work, daemon=True).start()
+
+    def evaluate(
+        self,
+        task: Task,
+        source: str,
+        seed: int,
+        *,
+        sanitize: bool = False,
+        stock: bool = False,
+        on_stage: OnStage | None = None,
+    ) -> Verdict:
+        if len(source.encode(errors="replace")) > MAX_SOURCE_BYTES:
+            return Verdict(status="rejected", message=f"The file is larger than {MAX_SOURCE_BYTES >> 20} MiB.")
+        if refusal := self.prepare(task).refusal:
+            raise TaskError(refusal)
+        judge, on_stage = self._judge(task), on_stage or (lambda _: None)
+        builds = CandidateBuilds(self._builder, judge.job, source.encode(errors="replace").decode(), stock=stock)
+        on_stage("building")
+        builds.scout(self._warm, self._policy(judge, gpu=False))
+        ruling = self._rule(judge, builds, seed, on_stage)
+        if ruling.doubtful or ruling.verdict.status == "harness_error":
+            ruling = self._rule(judge, builds, seed, on_stage)
+        if self._gpu and sanitizer.is_wanted(ruling.verdict, sanitize):
+            on_stage("sanitizing")
+            with self._lease():
+                tool = self._builder.toolchain.sanitizer
+                ruling.verdict = sanitizer.examine(self._warm, self._policy(judge), tool, builds, ruling)
+        self._warm.require_open()
+        return ruling.verdict.model_copy(update={"seed": seed, "build": builds.method})
+
+    def release(self, task: Task) -> None:
+        with self._lock:
+            judge = self._judges.pop(task.digest, None)
+        if judge:
+            judge.close()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._warm.close()
+
+    def _rule(self, judge: JudgeHandle, builds: CandidateBuilds, seed: int, on_stage: OnStage) -> Ruling:
+        """Starts a worker, and another after each build that one asks for."""
+        while isinstance(outcome := self._trial(judge, builds, seed, on_stage), NeedsBuild):
+            on_stage("building")
+            if not builds.add(outcome.requests):
+                message = f"It asks for more than {MAX_BUILDS} builds, or for a different one on each start."
+                return Ruling(verdict=Verdict(status="rejected", message=message))
+        return outcome
+
+    def _trial(self, judge: JudgeHandle, builds: CandidateBuilds, seed: int, on_stage: OnStage) -> Ruling | NeedsBuild:
+        on_stage("queued")
+        with self._lease():
+            on_stage("checking")
+            busy = self._busy_notes()
+            with self._warm.spawn("kernelagent.sandbox.worker.serve:serve", self._policy(judge)) as worker:
+                with suppress(ChannelClosed):  # The judge will find it dead.
+                    worker.channel.send(builds.assignment(worker.scratch))
+                outcome = judge.rule(worker, seed, on_stage)
+                if isinstance(outcome, Ruling) and outcome.worker_lost:
+                    outcome.verdict.message = f"The candidate's process {worker.ending()}"
+        if isinstance(outcome, Ruling):
+            outcome.verdict.notes += busy
+        return outcome
+
+    def _judge(self, task: Task) -> JudgeHandle:
+        with self._lock:
+            if not self._judges:
+                self._warm_up()
+            if task.digest not in self._judges:
+                job = Job(task=task, settings=self._settings, kind=self._kind)
+                self._judges[task.digest] = JudgeHandle(self._warm, job, self._toolkit)
+            return self._judges[task.digest]
+
+    def _policy(self, judge: JudgeHandle, *, gpu: bool = True) -> Policy:
+        task_bytes = judge.prepared.task_bytes if judge.prepared else 0
+        memory = min(max(8 * GIB, 16 * task_bytes), host_memory() // 2)
+        limits = Limits(memory_bytes=memory, file_bytes=GIB // 4, scratch_bytes=GIB)
+        return Policy(gpu=gpu and self._kind == "cuda", read=self._toolkit, limits=limits)
+
+    @property
+    def _toolkit(self) -> list[Path]:
+        home = self._builder.toolchain.cuda_home
+        # A toolkit in /usr is readable as part of the system, without /usr/src.
+        return [home] if home and home != Path("/usr") else []
+
+    def _lease(self) -> AbstractContextManager[None]:
+        return lease(self._gpu.uuid if self._gpu else "cpu", self._closed)
+
+    def _busy_notes(self) -> list[str]:
+        return [note] if self._gpu and (note := devices.busy_note(self._gpu)) else []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

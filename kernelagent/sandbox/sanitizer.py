@@ -1,0 +1,84 @@
+"""Runs a candidate under compute-sanitizer: to name the line of a fault, or to find one that did no visible harm."""
+
+import re
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from kernelagent.sandbox.build.request import BuildRequest, cuda_line
+from kernelagent.sandbox.candidate_builds import CandidateBuilds
+from kernelagent.sandbox.confinement.policy import Policy
+from kernelagent.sandbox.harness.protocol import Examination, Ruling
+from kernelagent.sandbox.processes.channel import ChannelClosed
+from kernelagent.sandbox.processes.warm import Warm
+from kernelagent.sandbox.verdict import Verdict
+
+SECONDS = 120
+_MEMORY_FAULTS = ("illegal memory access", "misaligned address", "unspecified launch failure")
+_ERROR = re.compile(
+    r"^=+ (Invalid __\w+__ \w+ of size \d+).*\n=+ +at (.*)\n=+ +by (.*)\n=+ +(.*)((?:\n=+ +\S.*)*)", re.M
+)
+
+
+class Launch(BaseModel):
+    tool: Path
+    caching: bool
+    examination: Examination
+
+
+class Log(BaseModel):
+    text: str
+    finished: bool
+
+
+def is_wanted(verdict: Verdict, sanitize: bool) -> bool:
+    if verdict.status == "runtime_error":
+        return any(fault in verdict.message for fault in _MEMORY_FAULTS)
+    return sanitize and verdict.status == "ok"
+
+
+def examine(warm: Warm, policy: Policy, tool: Path | None, builds: CandidateBuilds, ruling: Ruling) -> Verdict:
+    verdict = ruling.verdict
+    if tool is None:
+        return _noted(verdict, "compute-sanitizer is not installed, so memory accesses were not checked.")
+    # Without the caching allocator, each tensor has bounds of its own. But no CUDA graph can be captured that way.
+    for caching in (False, True):
+        log = _run(warm, policy, tool, builds, ruling.variant, caching=caching)
+        if log.finished or not log.text or first_fault(log.text, []):
+            break
+    if fault := first_fault(log.text, builds.requests):
+        before = verdict.message if verdict.status != "ok" else "Its output is right, but only by luck."
+        return Verdict(status="runtime_error", message=f"{before}\n{fault}", notes=verdict.notes)
+    if not log.finished and verdict.status == "ok":
+        return _noted(verdict, "compute-sanitizer could not run it to the end, so memory accesses were not checked.")
+    return verdict
+
+
+def first_fault(log: str, requests: list[BuildRequest]) -> str | None:
+    if not (error := _ERROR.search(log)):
+        return None
+    kind, place, thread, address, rest = error.groups()
+    kernel = re.sub(r"\+0x[0-9a-f]+.*", "", place)[:200]
+    told = f"compute-sanitizer: {kind} bytes in {kernel}, by {thread}. {re.sub(r' (at )?0x[0-9a-f]+', '', address)}."
+    if number := re.search(r"cuda\.cu:(\d+)", place + rest):
+        name = re.split(r"[(<]", kernel)[0].split("::")[-1].split()[-1:]
+        owners = [request for request in requests if any(word in (request.cuda_source or "") for word in name)]
+        if owners and (line := cuda_line(owners[0], int(number[1]))):
+            told += f" The line is: {line[:300]}"
+    return told
+
+
+def _run(warm: Warm, policy: Policy, tool: Path, builds: CandidateBuilds, variant: str, *, caching: bool) -> Log:
+    # The tool needs sockets and shared memory. The worker under it confines itself before it loads the task.
+    with warm.spawn("kernelagent.sandbox.worker.solo:launch", policy.model_copy(update={"confine": False})) as child:
+        assignment = builds.assignment(child.scratch)
+        job = Examination(assignment=assignment, variant=variant, policy=policy, confinement_required=warm.confined)
+        try:
+            child.channel.send(Launch(tool=tool, caching=caching, examination=job))
+            return child.channel.receive(Log, SECONDS)
+        except (ChannelClosed, TimeoutError):
+            return Log(text="", finished=False)
+
+
+def _noted(verdict: Verdict, note: str) -> Verdict:
+    return verdict.model_copy(update={"notes": [*verdict.notes, note]})

@@ -1,0 +1,89 @@
+"""The parts of the contract that only the worker can see. Each check raises `Breach`."""
+
+import torch
+from torch import Tensor
+
+from kernelagent.sandbox.harness.protocol import Slot
+from kernelagent.sandbox.harness.values import Outputs, fingerprint
+
+
+class Breach(Exception):
+    pass
+
+
+def global_settings() -> dict[str, object]:
+    backends = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    on_gpu = torch.cuda.is_initialized()
+    return {
+        "the float32 matmul precision (allow_tf32)": _precision("cuda", "matmul"),
+        "cuDNN's float32 precision (allow_tf32)": (_precision("cuda", "conv"), _precision("cuda", "rnn")),
+        "oneDNN's float32 precision": (_precision("mkldnn", "matmul"), _precision("mkldnn", "conv")),
+        "reduced-precision reductions": (
+            matmul.allow_fp16_reduced_precision_reduction,
+            matmul.allow_bf16_reduced_precision_reduction,
+            matmul.allow_fp16_accumulation,
+        ),
+        "cudnn.benchmark": cudnn.benchmark,
+        "cudnn.enabled": cudnn.enabled,
+        "cudnn.deterministic": cudnn.deterministic,
+        "mkldnn.enabled": backends.mkldnn.enabled,
+        "the attention back ends": (
+            backends.cuda.flash_sdp_enabled(),
+            backends.cuda.mem_efficient_sdp_enabled(),
+            backends.cuda.math_sdp_enabled(),
+            backends.cuda.cudnn_sdp_enabled(),
+        ),
+        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "the default dtype": torch.get_default_dtype(),
+        "the number of threads": torch.get_num_threads(),
+        "gradient mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        "autocast": (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")),
+        "the default device, or another torch function mode": torch._C._len_torch_function_stack(),
+        "the dispatch mode": torch._C._len_torch_dispatch_stack(),
+        "the current stream": on_gpu and torch.cuda.current_stream().cuda_stream,
+    }
+
+
+def check_settings(before: dict[str, object]) -> None:
+    if changed := [name for name, value in global_settings().items() if value != before[name]]:
+        raise Breach(
+            f"It changes PyTorch's global settings, and so the rest of its user's program: {'; '.join(changed)}. "
+            "Leave them as they are."
+        )
+
+
+def check_layout(tensor: Tensor, slot: Slot) -> None:
+    if (list(tensor.shape), list(tensor.stride())) != (slot.shape, slot.strides):
+        raise Breach("It reshapes its caller's input in place. Use a view instead.")
+
+
+def check_finished(output: Tensor, delivered: Tensor) -> None:
+    """`delivered` was copied on the caller's stream as the call returned."""
+    if fingerprint(output) != fingerprint(delivered):
+        raise Breach(
+            "Its output was still being written after forward returned. Make the caller's stream wait for every "
+            "side stream, and join every thread."
+        )
+
+
+class EarlierOutputs:
+    """Holds on to outputs as a caller would. The first is kept throughout, which shows up a ring of buffers."""
+
+    def __init__(self, keep_first: bool) -> None:
+        self._keep = int(keep_first)
+        self._held: list[list[tuple[Tensor, list[int]]]] = []
+
+    def check_and_add(self, calls: list[Outputs]) -> None:
+        if any(fingerprint(tensor) != was for outputs in self._held for tensor, was in outputs):
+            raise Breach(
+                "A later call overwrites an output that was already returned. Return a new tensor from each call "
+                "(clone a static buffer)."
+            )
+        self._held += [[(tensor, fingerprint(tensor)) for tensor in outputs.values()] for outputs in calls]
+        del self._held[self._keep : -1]
+
+
+def _precision(backend: str, operator: str) -> str:
+    value = torch._C._get_fp32_precision_getter(backend, operator)
+    return "ieee" if value == "none" else value

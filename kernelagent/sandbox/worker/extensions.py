@@ -1,0 +1,85 @@
+"""Stands in for `load_inline`: loads what has been built, asks for what has not, and counts the calls into it."""
+
+import functools
+from collections.abc import Callable
+from types import BuiltinFunctionType, ModuleType
+from typing import Any, NoReturn
+
+import torch
+from torch.utils import cpp_extension
+
+from kernelagent.sandbox.build import loading
+from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built
+
+
+class Extensions:
+    def __init__(self, builds: dict[str, Built | BuildFailure], on_miss: Callable[[BuildRequest], NoReturn]) -> None:
+        self.started = self.finished = 0
+        """Calls into any extension."""
+        self.failure: BuildFailure | None = None
+        """The first build that the candidate asked for in vain."""
+        self._builds, self._on_miss = builds, on_miss
+        self._loaded: dict[str, ModuleType | str] = {}
+        vars(cpp_extension).update(load_inline=self._load_inline, load=_refuse_files)
+
+    def _load_inline(self, *args: Any, **kwargs: Any) -> ModuleType | str:
+        request = BuildRequest.from_call(*args, **kwargs)
+        if (built := self._builds.get(request.digest)) is None:
+            self._on_miss(request)
+        if isinstance(built, BuildFailure):
+            # Raised as stock would, since the candidate may catch it and try other flags.
+            self.failure = self.failure or built
+            raise BuildFailed(built.message)
+        if request.digest not in self._loaded:
+            self._loaded[request.digest] = self._load(built)
+        return self._loaded[request.digest]
+
+    def _load(self, built: Built) -> ModuleType | str:
+        known = set(torch._C._dispatch_get_all_op_names())
+        try:
+            loaded = loading.load(built)
+        except (ImportError, OSError) as error:
+            message = f"The extension builds but cannot be loaded: {str(error).replace(f'{built.library}: ', '')}"
+            self.failure = self.failure or BuildFailure(status="build_error", message=message)
+            raise BuildFailed(message) from None
+        if isinstance(loaded, ModuleType):
+            self._count_members(loaded)
+        for name in set(torch._C._dispatch_get_all_op_names()) - known:
+            self._count_operator(name)
+        return loaded
+
+    def _count_members(self, owner: ModuleType | type) -> None:
+        for name, member in list(vars(owner).items()):
+            if name.startswith("__") and name != "__call__":
+                continue
+            if isinstance(member, BuiltinFunctionType) or type(member).__name__ == "instancemethod":
+                setattr(owner, name, self._counted(member))
+            elif isinstance(member, type | ModuleType):
+                self._count_members(member)
+
+    def _count_operator(self, qualified: str) -> None:
+        """For extensions that register with TORCH_LIBRARY."""
+        namespace, _, name = qualified.partition("::")
+        name, _, overload = name.partition(".")
+        packet = getattr(getattr(torch.ops, namespace), name)
+        for operator in (packet, getattr(packet, overload or "default")):
+            operator._op = self._counted(operator._op)
+
+    def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.started += 1
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.finished += 1
+
+        return call
+
+
+class BuildFailed(RuntimeError):
+    pass
+
+
+def _refuse_files(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError("A candidate is one file: build with load_inline, not load.")

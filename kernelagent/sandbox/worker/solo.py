@@ -1,0 +1,63 @@
+"""A worker with no judge, under compute-sanitizer. It calls the candidate and looks at no output."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from kernelagent.sandbox.confinement.layers import confine
+from kernelagent.sandbox.confinement.linux import give_up_privileges
+from kernelagent.sandbox.harness import hardware
+from kernelagent.sandbox.harness.modules import load_candidate
+from kernelagent.sandbox.harness.protocol import Examination
+from kernelagent.sandbox.judge.reference import Reference
+from kernelagent.sandbox.processes.channel import Channel
+from kernelagent.sandbox.sanitizer import Launch, Log
+from kernelagent.sandbox.worker.candidate import make_model
+from kernelagent.sandbox.worker.extensions import Extensions
+from kernelagent.sandbox.worker.weights import gather, load_weights
+
+_FINISHED = "The call has returned."
+_OPTIONS = ["--report-api-errors=no", "--print-limit=1", "--show-backtrace=device", "--check-exit-code=no"]
+# PyTorch's own kernels are trusted, and checking them is most of the time.
+_OPTIONS += ["--kernel-name-exclude", "kns=2at6native"]
+
+
+def launch(channel: Channel) -> None:
+    """Runs this module under the tool."""
+    request = channel.receive(Launch)
+    give_up_privileges()
+    done = subprocess.run(
+        [request.tool, *_OPTIONS, sys.executable, "-Pm", __name__],
+        input=request.examination.model_dump_json().encode(),
+        stdout=subprocess.PIPE,
+        env=os.environ | ({} if request.caching else {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
+        check=False,
+    )
+    text = done.stdout[:100_000].decode(errors="replace")
+    channel.send(Log(text=text, finished=_FINISHED in text and "ERROR SUMMARY: 0 errors" in text))
+
+
+def _examine(examination: Examination) -> NoReturn:
+    assignment = examination.assignment
+    device = hardware.start(assignment.job).device
+    # Only now, once the tool has attached. Standard output stays the tool's.
+    log = os.dup(1)
+    os.dup2(2, 1)
+    confine(examination.policy, Path.home(), required=examination.confinement_required)
+    reference = Reference(assignment.job, device)
+    Extensions(assignment.builds, lambda _: os._exit(1))
+    module = load_candidate(assignment.source)
+    model = make_model(module, reference.init_arguments, device, assignment.job.settings.mode)
+    load_weights(model, gather(reference.model))
+    model(*reference.sampler.draw(examination.variant, 0).arguments())
+    torch.cuda.synchronize()
+    os.write(log, f"{_FINISHED}\n".encode())
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _examine(Examination.model_validate_json(sys.stdin.read()))
