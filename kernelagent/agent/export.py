@@ -1,0 +1,134 @@
+"""Writes a run's solution to a file, once that very file has passed the judge."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from kernelagent.errors import KernelAgentError, MachineError, TaskError, UsageError
+from kernelagent.runs import wording
+from kernelagent.runs.export.rendering import cautions, render_module
+from kernelagent.runs.record import Attempt, Bench, Run
+from kernelagent.sandbox.evaluator import Evaluator, new_seed
+from kernelagent.sandbox.verdict import Verdict
+
+Format = Literal["module", "plain"]
+
+
+class Exported(BaseModel):
+    path: Path
+    attempt: str
+    format: Format
+    verdict: Verdict
+    """On the exported file itself, built by stock `load_inline`."""
+    warnings: list[str] = []
+
+
+class NothingToExport(KernelAgentError):
+    """The run has no correct candidate, or the export of one failed its check."""
+
+    exit_code = 1
+
+
+def export(
+    run: Run,
+    output: Path,
+    *,
+    format: Format = "module",
+    attempt: str | None = None,
+    force: bool = False,
+    open_evaluator: Callable[[], Evaluator],
+) -> Exported:
+    """`open_evaluator` is called only if there is something to check, and what it returns is closed."""
+    chosen, code, recorded = _choose(run, attempt)
+    _require_vacant(output, force)
+    with contextlib.closing(open_evaluator()) as evaluator:
+        here = _bench(run, evaluator)
+        source = code if format == "plain" else render_module(run, chosen, here)
+        verdict = evaluator.evaluate(run.task, source, new_seed(), stock=True)
+    _require_ok(verdict, chosen, format)
+    _write(output, source, force)
+    warnings = cautions(run, recorded)
+    if verdict.timing and verdict.timing.low <= 1 and recorded.timing and recorded.timing.low > 1:
+        warnings.append(f"In its check the export was no faster than PyTorch: {wording.speedup(verdict.timing)}.")
+    if here.machine.name != run.machine.name:
+        warnings.append(f"The run was measured on {run.machine.name}, and the export checked on {here.machine.name}.")
+    verdict = verdict.model_copy(update={"candidate": str(output)})
+    return Exported(path=output, attempt=chosen.id, format=format, verdict=verdict, warnings=warnings)
+
+
+def _choose(run: Run, id: str | None) -> tuple[Attempt, str, Verdict]:
+    attempt = run.best if id is None else run.attempt(id)
+    if attempt is None:
+        resume = wording.command("resume", run.folder, "--attempts", run.header.budget.attempts + 10)
+        raise NothingToExport(f"{run.folder} has no correct candidate to export. To search on: {resume}")
+    if attempt.code is None or attempt.result is None or attempt.result.status != "ok":
+        raise UsageError(
+            f"Attempt {attempt.id} ({wording.state(attempt)}) is not a correct candidate, so it can't be exported. "
+            f"To see which are: {wording.command('show', run.folder)}"
+        )
+    return attempt, attempt.code, attempt.result
+
+
+def _bench(run: Run, evaluator: Evaluator) -> Bench:
+    """Prepared afresh: the export's guards must not rest on what a stored run claims."""
+    if evaluator.machine.kind != run.machine.kind:
+        raise UsageError(
+            f"This run's candidates are for {run.machine.kind}, and an export is checked before it is written. "
+            f"Export it with --device {run.machine.kind}, on a machine that has one."
+        )
+    preparation = evaluator.prepare(run.task)
+    if preparation.refusal:
+        raise TaskError(preparation.refusal)
+    return Bench(machine=evaluator.machine, preparation=preparation)
+
+
+def _require_ok(verdict: Verdict, attempt: Attempt, format: Format) -> None:
+    if verdict.status == "harness_error":
+        raise MachineError(f"The export could not be checked, so nothing was written: {verdict.message}")
+    if verdict.status != "ok":
+        other = "--format plain, or another --attempt" if format == "module" else "another --attempt"
+        raise NothingToExport(
+            f"The export of attempt {attempt.id} failed its check ({verdict.status}), so nothing was written. "
+            f"Try {other}.\n{verdict.message}"
+        )
+
+
+def _require_vacant(output: Path, force: bool) -> None:
+    with _writing(output):
+        if output.is_dir():
+            raise UsageError(f"{output} is a folder. Name a file, such as {output / 'fast.py'}.")
+        if output.exists() and not output.is_file():
+            raise UsageError(f"{output} is not a plain file. Name another.")
+        if os.path.lexists(output) and not force:
+            raise UsageError(f"{output} exists. Name another file, or pass --force to replace it.")
+        folder = next(parent for parent in output.absolute().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise UsageError(f"Cannot write {output}: {folder} is not a writable folder. Name another place.")
+
+
+def _write(output: Path, source: str, force: bool) -> None:
+    draft = output.with_name(f".export-{secrets.token_hex(4)}.draft")
+    with _writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("xb") as file:
+                file.write(source.encode())
+                file.flush()
+                os.fsync(file.fileno())
+            _require_vacant(output, force)  # Again, since the check takes a minute or more.
+            draft.replace(output)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot write {output}: {error.strerror}. Name another place.") from None

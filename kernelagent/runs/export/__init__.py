@@ -1,0 +1,1 @@
+"""Makes one file of a task and a candidate, which runs without kernelagent."""

@@ -1,0 +1,84 @@
+"""Is the model as it was verified, and has it changed since the candidate was made from it?"""
+
+import itertools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernelagent.runs.export.runtime.facts import Verified
+from kernelagent.runs.export.runtime.inputs import tensor_difference
+from kernelagent.sandbox.worker.weights import gather
+
+_SETTINGS = (int, float, str, tuple)
+_version_of = operator.attrgetter("_version")
+
+
+def blueprint(model: nn.Module) -> dict[str, object]:
+    """What the candidate takes for granted and no weight conveys: the submodules, their settings and their hooks."""
+    plan: dict[str, object] = {"the set of weights": sorted(gather(model)[0])}
+    for prefix, module in model.named_modules():
+        if module is not model:
+            plan[prefix] = type(module).__qualname__
+            plan[f"the set of hooks on {prefix}"] = len(module._forward_hooks) + len(module._forward_pre_hooks)
+        plan[f"the set of modules in {prefix or 'the model'}"] = list(module._modules.keys())
+        for name, value in vars(module).items():
+            if isinstance(value, _SETTINGS) and name != "training" and not name.startswith("_"):
+                plan[f"{prefix}.{name}".lstrip(".")] = repr(value)
+    return plan
+
+
+def state_objection(model: nn.Module, original: dict[str, object], verified: Verified) -> str | None:
+    # A model with a `train` of its own may keep some parts in the other mode on purpose.
+    modules = model.modules() if type(model).train is nn.Module.train else [model]
+    if any(module.training != (verified.mode == "train") for module in modules):
+        return f"the model is not in {verified.mode} mode (call .{verified.mode}())"
+    now = blueprint(model)
+    if changed := [name for name in original if now.get(name) != original[name]]:
+        return f"{changed[0]} has changed since the model was made"
+    stored, loose = gather(model)
+    for name, tensor in (stored | loose).items():
+        if name in verified.weights and (objection := tensor_difference(tensor, verified.weights[name])):
+            return f"{name} {objection}"
+    if any(type(tensor) is not Tensor for tensor in stored.values()):
+        return "a weight is not a plain tensor"
+    return None
+
+
+def weight_devices(model: nn.Module) -> list[torch.device]:
+    return list({tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())})
+
+
+class Watch:
+    """Notices a replaced, moved or updated weight, module or setting. It runs on every call, so its loops are in C."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._holders: list[Any] = []
+        self._keys: list[str] = []
+        self._counted: list[Any] = []
+        for module in model.modules():
+            members: list[Any] = [module._parameters, module._buffers, module._modules]
+            self._counted += [*members, module._forward_hooks, module._forward_pre_hooks]
+            attributes = [key for key, value in vars(module).items() if isinstance(value, (*_SETTINGS, Tensor))]
+            for holder, keys in [(vars(module), attributes), *((each, list(each.keys())) for each in members)]:
+                self._holders += [holder] * len(keys)
+                self._keys += keys
+        self._values = list(map(operator.getitem, self._holders, self._keys))
+        self.tensors = [value for value in self._values if isinstance(value, Tensor)]
+        self._placed = [x for x in self.tensors if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
+        self._versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
+        # While the old memory is held, new memory cannot have its address.
+        self._held = [tensor.detach() for tensor in self._placed]
+        self._stamp = self._take_stamp()
+
+    def unchanged(self) -> bool:
+        try:
+            same_objects = all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._values))
+        except KeyError:
+            return False
+        return same_objects and self._take_stamp() == self._stamp
+
+    def _take_stamp(self) -> list[int]:
+        addresses, versions = map(Tensor.data_ptr, self._placed), map(_version_of, self._versioned)
+        return [sum(map(len, self._counted)), *addresses, *versions]

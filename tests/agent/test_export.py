@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import pytest
+from exporting import CANDIDATE, CPU, TASK, correct, run_of
+
+from kernelagent.agent.export import NothingToExport, export
+from kernelagent.errors import UsageError
+from kernelagent.sandbox.evaluator import Preparation
+from kernelagent.sandbox.verdict import Verdict
+
+OUTPUT = Path("fast.py")
+WRONG = Verdict(status="wrong", message="It differs.")
+
+
+@pytest.fixture
+def lend(evaluator):
+    """The session's evaluator, which outlives the export that would close it."""
+
+    class Lent:
+        def __getattr__(self, name):
+            return (lambda: None) if name == "close" else getattr(evaluator, name)
+
+    return Lent
+
+
+def never():
+    pytest.fail("no evaluator should be needed")
+
+
+def test_the_export_of_the_best_passes_the_judge_whatever_the_run_claims_of_the_task(lend):
+    run = run_of(("slower", correct(1.5)), (CANDIDATE, correct(3)), preparation=Preparation())
+    exported = export(run, Path("new/fast.py"), open_evaluator=lend)
+    assert (exported.attempt, exported.verdict.status, exported.verdict.build) == ("002", "ok", "stock")
+    assert CANDIDATE in exported.path.read_text()
+    assert list(Path("new").iterdir()) == [exported.path]
+
+
+def test_another_attempt_plain_and_forced_warns_that_it_is_slower(lend):
+    OUTPUT.write_text("old")
+    run = run_of((CANDIDATE, correct(0.5)), ("faster", correct(3)))
+    exported = export(run, OUTPUT, format="plain", attempt="1", force=True, open_evaluator=lend)
+    assert OUTPUT.read_text() == CANDIDATE
+    assert "no faster than PyTorch: 0.50x" in exported.warnings[0]
+
+
+def test_an_export_that_fails_its_check_replaces_nothing(lend):
+    OUTPUT.write_text("old")
+    run = run_of((CANDIDATE.replace(" + bias", " - bias"), correct()))
+    with pytest.raises(NothingToExport, match=r"failed its check \(wrong\)"):
+        export(run, OUTPUT, force=True, open_evaluator=lend)
+    assert OUTPUT.read_text() == "old"
+
+
+def test_a_run_for_another_kind_of_device(lend):
+    run = run_of((CANDIDATE, correct()), machine=CPU.model_copy(update={"kind": "cuda"}))
+    with pytest.raises(UsageError, match="--device cuda"):
+        export(run, OUTPUT, open_evaluator=lend)
+
+
+@pytest.mark.parametrize(
+    ("output", "words"), [("fast.py", "--force"), (".", "is a folder"), ("fast.py/inner.py", "not a writable folder")]
+)
+def test_a_bad_place_is_refused_before_any_work(output, words):
+    OUTPUT.write_text(TASK.source)
+    with pytest.raises(UsageError, match=words):
+        export(run_of((CANDIDATE, correct())), Path(output), open_evaluator=never)
+    assert OUTPUT.read_text() == TASK.source
+
+
+def test_only_a_correct_candidate_is_exported():
+    run = run_of((CANDIDATE, WRONG))
+    with pytest.raises(NothingToExport, match="resume"):
+        export(run, OUTPUT, open_evaluator=never)
+    with pytest.raises(UsageError, match=r"001 \(wrong\)"):
+        export(run, OUTPUT, attempt="001", open_evaluator=never)

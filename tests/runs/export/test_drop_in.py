@@ -1,0 +1,265 @@
+import copy
+import os
+import pickle
+import random
+import sys
+import warnings
+
+import pytest
+import torch
+from exporting import CANDIDATE, PREPARATION, TASK, imported, rendered
+from torch import nn
+
+from kernelagent.sandbox.evaluator import Value
+
+pytestmark = pytest.mark.filterwarnings("error:ModelNew falls back")
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def fast():
+    return imported(rendered())
+
+
+@pytest.fixture
+def model(fast):
+    """One that has been called, so that its candidate has packed the weights."""
+    model = fast.ModelNew(16).eval()
+    assert_candidate_runs(model)
+    return model
+
+
+def kernel_calls(model):
+    return sys.modules[model._exported.task.__name__.replace("__task__", "__candidate__")].extension.count()
+
+
+def reference(model, *args):
+    return model._exported.task.Model.forward(model, *args)
+
+
+def assert_candidate_runs(model, call=None):
+    call = call or (lambda x: model(x, 2.0))
+    x = torch.randn(4, 16)
+    torch.testing.assert_close(call(x), reference(model, x, 2.0), check_stride=True)
+    before = kernel_calls(model)
+    torch.testing.assert_close(call(x), reference(model, x, 2.0), check_stride=True)
+    assert kernel_calls(model) == before + 1
+
+
+def assert_falls_back(model, reason, *args):
+    args = args or (torch.randn(4, 16), 2.0)
+    before = kernel_calls(model)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            torch.testing.assert_close(model(*args), reference(model, *args))
+    [warning] = [each for each in caught if "falls back" in str(each.message)]
+    assert reason in str(warning.message)
+    assert kernel_calls(model) == before
+
+
+def test_it_starts_as_the_reference_does(fast):
+    torch.manual_seed(1)
+    original = fast.PROGRAM.task.Model(16)
+    torch.manual_seed(1)
+    model = fast.ModelNew(floor=0, width=16).eval()
+    assert_candidate_runs(model)
+    torch.testing.assert_close(model.state_dict(), original.state_dict())
+
+
+def other_weights(prefix=""):
+    return {f"{prefix}linear.weight": torch.randn(16, 16), f"{prefix}linear.bias": torch.randn(16)}
+
+
+def fused_step(model):
+    with torch.enable_grad(), pytest.warns(match="gradients"):
+        model(torch.randn(4, 16), 2.0).sum().backward()
+    torch.optim.Adam(model.parameters(), lr=1, fused=True).step()
+
+
+CHANGES = {
+    "load": lambda model: model.load_state_dict(other_weights()),
+    "assign": lambda model: model.load_state_dict(other_weights(), assign=True),
+    "parent's load": lambda model: nn.Sequential(model).load_state_dict(other_weights("0.")),
+    "child's load": lambda model: model.linear.load_state_dict(nn.Linear(16, 16).state_dict()),
+    "in place": lambda model: model.linear.weight.mul_(-3),
+    "new parameter": lambda model: setattr(model.linear, "bias", nn.Parameter(torch.randn(16))),
+    "new data": lambda model: setattr(model.linear.bias, "data", torch.randn(16)),
+    "new child": lambda model: setattr(model, "linear", nn.Linear(16, 16).eval()),
+    "rounding": lambda model: model.bfloat16().float(),
+    "child's rounding": lambda model: model.linear.bfloat16().float(),
+    "data, then reload": lambda model: (model.linear.bias.data.add_(1), model.load_state_dict(model.state_dict())),
+    "optimizer": fused_step,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_new_weights_reach_the_candidate(model, change):
+    CHANGES[change](model)
+    assert_candidate_runs(model)
+
+
+@pytest.mark.parametrize(
+    ("reason", "args"),
+    [
+        ("shape [5, 16]", (torch.randn(5, 16), 2.0)),
+        ("strides [1, 4]", (torch.randn(16, 4).t(), 2.0)),
+        ("aligned", (torch.randn(65)[1:].view(4, 16), 2.0)),
+        ("is 3.0, not 2.0", (torch.randn(4, 16), 3.0)),
+        ("is tensor", (torch.randn(4, 16), torch.tensor(2.0))),
+        ("inputs[2]", (torch.randn(4, 16), 2.0, torch.randn(16))),
+        ("plain tensor", (torch.randn(4, 16).as_subclass(type("Marked", (torch.Tensor,), {})), 2.0)),
+    ],
+)
+def test_other_inputs_fall_back_and_the_verified_ones_do_not(model, reason, args):
+    assert_falls_back(model, reason, *args)
+    assert_candidate_runs(model)
+
+
+@pytest.mark.parametrize(
+    ("reason", "change"),
+    [
+        ("eval mode", lambda model: model.train()),
+        ("eval mode", lambda model: model.linear.train()),
+        ("floor", lambda model: setattr(model, "floor", 0.5)),
+        ("hooks on linear", lambda model: model.linear.register_forward_hook(lambda *call: call[2] + 1)),
+        ("has changed", lambda model: setattr(model, "linear", nn.Tanh().eval())),
+    ],
+)
+def test_a_changed_model_falls_back(model, reason, change):
+    change(model)
+    assert_falls_back(model, reason)
+
+
+def test_another_dtype_or_device_falls_back(model):
+    assert_falls_back(copy.deepcopy(model).half(), "float16", torch.randn(4, 16).half(), 2.0)
+    assert_falls_back(model.to("meta"), "meta", torch.randn(4, 16, device="meta"), 2.0)
+
+
+def test_other_constructor_arguments_fall_back(fast, model):
+    assert_falls_back(fast.ModelNew(16, floor=0.5).eval(), "constructor")
+
+
+def test_autocast_falls_back(model):
+    with torch.autocast("cpu"):
+        assert_falls_back(model, "autocast")
+
+
+def test_gradients_are_the_references_and_a_frozen_model_needs_no_no_grad(model):
+    with torch.enable_grad():
+        assert_candidate_runs(model.requires_grad_(False))
+        x = torch.randn(4, 16, requires_grad=True)
+        assert_falls_back(model, "gradients", x, 2.0)
+        assert model(x, 2.0).requires_grad
+
+
+def test_keywords_and_spelt_out_defaults(model):
+    assert_candidate_runs(model, lambda x: model(scale=2.0, x=x, mask=None))
+    assert_candidate_runs(model, lambda x: model(x, 2.0, None))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_weights_of_its_own(model, duplicate):
+    twin = duplicate(model)
+    twin.load_state_dict(other_weights())
+    assert_candidate_runs(twin)
+    assert_candidate_runs(model)
+
+
+def test_inference_mode(fast):
+    with torch.inference_mode():
+        model = fast.ModelNew(16).eval()
+        assert_candidate_runs(model)
+        model.linear.weight.mul_(2)
+        assert_candidate_runs(model)
+        model.load_state_dict(other_weights(), assign=True)
+        assert_candidate_runs(model)
+    assert_candidate_runs(model)
+
+
+def test_in_a_compiled_parent(fast):
+    model = fast.ModelNew(16).eval()
+    parent = torch.compile(lambda x: model(x * 2 / 2, 2.0) * 1, backend="aot_eager")
+    assert_candidate_runs(model, parent)
+    model.load_state_dict(other_weights())
+    assert_candidate_runs(model, parent)
+    x = torch.randn(7, 16)
+    with pytest.warns(match="shape"):
+        torch.testing.assert_close(parent(x), reference(model, x, 2.0))
+
+
+def test_torch_export_gets_the_reference(model):
+    x = torch.randn(4, 16)
+    torch.testing.assert_close(torch.export.export(model, (x, 2.0)).module()(x, 2.0), reference(model, x, 2.0))
+
+
+def test_the_users_process_is_left_as_it_was():
+    def state():
+        switches = torch.backends.cudnn.benchmark, torch.get_float32_matmul_precision(), torch.is_grad_enabled()
+        return torch.get_rng_state().tolist(), random.getstate(), switches, dict(os.environ), "parts" in sys.modules
+
+    meddling = (
+        "import os, random\nrandom.seed(3)\ntorch.manual_seed(3)\nos.environ['MEDDLED'] = '1'\n"
+        "torch.backends.cudnn.benchmark = True\ntorch.set_float32_matmul_precision('high')\n"
+    )
+    imported(rendered())  # PyTorch's own first imports set some variables.
+    before = state()
+    fast = imported(rendered(CANDIDATE + meddling, task=TASK.model_copy(update={"source": TASK.source + meddling})))
+    assert state() == before
+    model, x = fast.ModelNew(16).eval(), torch.randn(4, 16)
+    before = state()
+    model(x, 2.0)
+    assert state() == before
+
+
+def test_weights_that_outlive_a_rebuild_are_caught(monkeypatch):
+    monkeypatch.setattr(torch, "kept_weights", {}, raising=False)
+    code = CANDIDATE.replace("packed[self]\n", "torch.kept_weights.setdefault(0, packed[self])\n")
+    model, x = imported(rendered(code)).ModelNew(16).eval(), torch.randn(4, 16)
+    assert_candidate_runs(model)
+    model.load_state_dict(other_weights())
+    with pytest.warns(match="disagrees"):
+        torch.testing.assert_close(model(x, 2.0), reference(model, x, 2.0))
+
+
+def test_nested_values_a_config_object_and_an_input_that_starts_off_alignment():
+    source = """import dataclasses, torch
+
+@dataclasses.dataclass
+class Config:
+    gain: float
+
+class Model(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.gain = config.gain
+
+    def forward(self, batch):
+        return {"y": (batch["x"] * self.gain).t(), "by": "reference"}
+
+get_inputs = lambda: [{"x": torch.randn(7)[1:].view(2, 3)}]
+get_init_inputs = lambda: [Config(2.0)]
+"""
+    code = source.replace("class Model", "class ModelNew").replace(
+        '.t(), "by": "reference', '.t().contiguous(), "by": "it'
+    )
+    preparation = PREPARATION.model_copy(
+        update={
+            "inputs": [Value(name="inputs[0]['x']", dtype="float32", shape=[2, 3], strides=[3, 1])],
+            "outputs": [Value(name="output['y']", dtype="float32", shape=[3, 2], strides=[1, 3])],
+        }
+    )
+    fast = imported(rendered(code, task=TASK.model_copy(update={"source": source}), preparation=preparation))
+    config, x = type("Config", (), {})(), torch.randn(7)[1:].view(2, 3)
+    config.gain = 2.0
+    model = fast.ModelNew(config).eval()
+    for _ in range(2):
+        output = model({"x": x})
+        assert output["by"] == "it"
+        torch.testing.assert_close(output["y"], (x * 2).t(), check_stride=True)
+    with pytest.warns(match="shape"):
+        assert model({"x": x[:1]})["by"] == "reference"
