@@ -1,24 +1,34 @@
-"""The main process's side of building: the cache, the queue for cores, and the time limit."""
+"""The main process's side of building: the caches, the queue for cores, and the time limit."""
 
 import functools
 import hashlib
+import logging
 import os
+import platform
+import re
 import shutil
 import stat
 import sys
 import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kernelagent.errors import MachineError
+from kernelagent.sandbox.build import flags
 from kernelagent.sandbox.build.cache import Cache
-from kernelagent.sandbox.build.job import LIBRARY, Compiled, Job
-from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built
+from kernelagent.sandbox.build.job import HEADER, INCLUDE, LIBRARY, Compiled, HeaderJob, Job
+from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built, Method
+from kernelagent.sandbox.build.tokens import Unsupported
 from kernelagent.sandbox.build.toolchain import Toolchain, find_toolchain
 from kernelagent.sandbox.confinement.policy import GIB, Policy, host_memory
 from kernelagent.sandbox.processes.channel import ChannelClosed
-from kernelagent.sandbox.processes.warm import Warm
+from kernelagent.sandbox.processes.warm import Child, Warm
 
 _COMPILER = "kernelagent.sandbox.build.compiler:serve"
+_HEADER_SECONDS = 900
+_log = logging.getLogger(__name__)
 
 
 class Builder:
@@ -27,7 +37,7 @@ class Builder:
     def __init__(self, warm: Warm, capability: str | None, cache: Path, *, limit: float = 600) -> None:
         """`capability` is like "9.0", or None on the CPU. `limit` is in seconds, for one build."""
         self._warm, self._capability, self._limit = warm, capability, limit
-        self._libraries = Cache(cache / "builds", GIB)
+        self._libraries, self._headers = Cache(cache / "builds", GIB), Cache(cache / "headers", 2 * GIB)
         self._slots = threading.Semaphore(max(1, min(len(os.sched_getaffinity(0)), host_memory() // (4 * GIB))))
 
     @functools.cached_property
@@ -35,50 +45,128 @@ class Builder:
         return find_toolchain()
 
     def warm_up(self) -> None:
+        """Precompiles the headers for the usual flags. Other flags get theirs when they are first used."""
         self.toolchain.require(cuda=self._capability is not None)
+        with _cache_errors():
+            self._precompiled([(), ("-O2",)] if self._capability else [("-O2",)])
 
     def build(self, request: BuildRequest, *, stock: bool = False) -> Built | BuildFailure:
         self.toolchain.require(cuda=self._capability is not None)
-        key = self._key(request.digest, self._capability, stock)
-        try:
-            entry = self._libraries.find(key) or self._compile(request, key)
+        if request.with_cuda and self.toolchain.nvcc is None:
+            return BuildFailure(message="There is no CUDA here. Write C++ in cpp_sources, and leave out cuda_sources.")
+        key = self._key(request.digest, self._capability, stock, _digest_of(INCLUDE.parent))
+        with _cache_errors():
+            entry = self._libraries.find(key) or self._compile(request, key, stock)
             if isinstance(entry, BuildFailure):
                 return entry
-            library = next(entry.iterdir())
-        except OSError as error:
-            raise MachineError(
-                f"Cannot use the build cache: {error}. Set KERNELAGENT_CACHE to another folder."
-            ) from None
-        method = "fast" if library.stem == "fast" else "stock"
+            method: Method = "fast" if (entry / "fast.so").exists() else "stock"
+        library = entry / f"{method}.so"
         return Built(
             library=library, module_name=request.name, is_python_module=request.is_python_module, method=method
         )
 
-    def _compile(self, request: BuildRequest, key: str) -> Path | BuildFailure:
-        tools = self.toolchain
-        policy = Policy(read=[tools.cuda_home] if tools.cuda_home else [])
-        with self._slots, self._warm.spawn(_COMPILER, policy) as child:
-            try:
-                child.channel.send(Job(request=request, toolchain=tools, capability=self._capability))
-                answer = child.channel.receive((Compiled, BuildFailure), self._limit)
-            except TimeoutError:
-                return BuildFailure(status="timeout", message=f"The build ran past its limit of {self._limit:g} s.")
-            except ChannelClosed:
-                raise MachineError(f"A compiler {child.ending()}") from None
+    def _compile(self, request: BuildRequest, key: str, stock: bool) -> Path | BuildFailure:
+        headers = None if stock else self._headers_for(request)
+        job = Job(request=request, toolchain=self.toolchain, capability=self._capability, headers=headers)
+        with self._compiler(list((headers or {}).values())) as child:
+            answer = _ask(child, job, self._limit)
             if isinstance(answer, BuildFailure):
                 return answer
+            if not _is_plain_file(child.scratch / LIBRARY):
+                return BuildFailure(message="The build left no library. Check extra_ldflags.")
+            _log.debug("%s took the %s path. %s", request.name, answer.method, answer.reason)
             with self._libraries.writing(key) as entry:
-                _copy_plain(child.scratch / LIBRARY, entry / f"{answer.method}.so")
+                _copy(child.scratch / LIBRARY, entry / f"{answer.method}.so")
         return self._libraries.folder / key
 
+    def _headers_for(self, request: BuildRequest) -> dict[str, Path] | None:
+        try:
+            own = flags.read(request)
+        except Unsupported as reason:
+            _log.debug("%s: %s", request.name, reason)
+            return None
+        needed = [own.main] if request.cuda_source is None else [own.main, own.host]
+        return self._precompiled(sorted(set(map(flags.of_header, needed))))
+
+    def _precompiled(self, variants: list[tuple[str, ...]]) -> dict[str, Path] | None:
+        with ThreadPoolExecutor() as pool:
+            folders = list(pool.map(self._header, variants))
+        found = {" ".join(variant): folder for variant, folder in zip(variants, folders, strict=True) if folder}
+        return found if len(found) == len(variants) else None
+
+    def _header(self, variant: tuple[str, ...]) -> Path | None:
+        """None if g++ refuses the flags or the headers. A stock build will then say why, or work."""
+        key = self._key(variant, (INCLUDE / HEADER).read_text(), _digest_of(INCLUDE / "lean"))
+        with self._headers.lock(key):
+            if folder := self._headers.find(key):
+                return folder
+            with self._compiler([]) as child:
+                answer = _ask(child, HeaderJob(flags=variant, toolchain=self.toolchain), _HEADER_SECONDS)
+                if isinstance(answer, BuildFailure):
+                    _log.debug("No precompiled header for %s: %s", variant, answer.message)
+                    return None
+                with self._headers.writing(key) as entry:
+                    shutil.copyfile(INCLUDE / HEADER, entry / HEADER)
+                    shutil.copyfile(child.scratch / f"{HEADER}.gch", entry / f"{HEADER}.gch")
+        return self._headers.folder / key
+
+    @contextmanager
+    def _compiler(self, readable: list[Path]) -> Iterator[Child]:
+        tools = self.toolchain
+        programs = [path for path in (tools.cuda_home, tools.ninja, tools.cxx) if path]
+        with self._slots, self._warm.spawn(_COMPILER, Policy(read=[*readable, *programs])) as child:
+            yield child
+
     def _key(self, *parts: object) -> str:
-        text = repr((parts, self.toolchain.model_dump_json(), sys.version))
+        text = repr((parts, self.toolchain.model_dump_json(), os.environ.get("CC"), sys.version, _processor()))
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _copy_plain(source: Path, target: Path) -> None:
-    with os.fdopen(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            raise OSError("not a plain file")
-        with target.open("wb") as copy:
-            shutil.copyfileobj(file, copy)
+def _ask(child: Child, job: Job | HeaderJob, limit: float) -> Compiled | BuildFailure:
+    try:
+        child.channel.send(job, limit)
+        return child.channel.receive((Compiled, BuildFailure), limit)
+    except TimeoutError:
+        return BuildFailure(status="timeout", message=f"The build ran past its limit of {limit:g} s.")
+    except ChannelClosed:
+        ending = child.ending()
+    # The sandbox's limits are worded "used more than", "wrote more than" and so on.
+    if re.match(r"\w+ more than ", ending):
+        return BuildFailure(message=f"The compiler {ending}")
+    raise MachineError(f"A compiler {ending}")
+
+
+@contextmanager
+def _cache_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MachineError(f"Cannot use the build cache: {error}. Set KERNELAGENT_CACHE to another folder.") from None
+
+
+def _is_plain_file(path: Path) -> bool:
+    with suppress(OSError):
+        return stat.S_ISREG(path.lstat().st_mode)
+    return False
+
+
+def _copy(source: Path, target: Path) -> None:
+    """A candidate's flags can run commands, so the source may turn into a link or a pipe at any moment."""
+    with open(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file, target.open("wb") as copy:
+        shutil.copyfileobj(file, copy)
+        # A kill leaves no half of an entry, and neither should a power cut.
+        copy.flush()
+        os.fsync(copy)
+
+
+@functools.cache
+def _digest_of(folder: Path) -> str:
+    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".h"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+@functools.cache
+def _processor() -> str:
+    """What -march=native means here, since machines may share a cache."""
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    return repr([platform.machine(), *(line for line in lines if line.startswith(("model name", "flags", "Features")))])

@@ -1,12 +1,11 @@
 """The fall-back: torch's own `load_inline`, stopped short of importing what it built."""
 
-import re
 from pathlib import Path
 from unittest import mock
 
 from torch.utils import cpp_extension
 
-from kernelagent.sandbox.build import diagnostics
+from kernelagent.sandbox.build import diagnostics, flags
 from kernelagent.sandbox.build.job import LIBRARY, Job
 from kernelagent.sandbox.build.request import BuildFailure
 
@@ -23,7 +22,7 @@ def build(job: Job) -> BuildFailure | None:
                 None if request.cuda_source is None else [request.cuda_source],
                 functions=request.functions,
                 extra_cflags=list(request.extra_cflags),
-                extra_cuda_cflags=["-lineinfo", *(_pinned(flag, job.capability) for flag in request.extra_cuda_cflags)],
+                extra_cuda_cflags=["-lineinfo", *flags.pin_native(request.extra_cuda_cflags, job.capability)],
                 extra_ldflags=list(request.extra_ldflags),
                 extra_include_paths=list(request.extra_include_paths),
                 build_directory=str(folder),
@@ -36,8 +35,3 @@ def build(job: Job) -> BuildFailure | None:
     except (RuntimeError, ValueError, FileNotFoundError) as error:
         return diagnostics.explain(request, str(error))
     return None
-
-
-def _pinned(flag: str, capability: str | None) -> str:
-    """A compiler sees no GPU, so it must be told what `native` is."""
-    return re.sub(r"(^|(?:arch|architecture)[= ])native\b", rf"\g<1>sm_{(capability or '7.5').replace('.', '')}", flag)

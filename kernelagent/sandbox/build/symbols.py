@@ -19,11 +19,13 @@ def check(job: Job) -> BuildFailure | None:
             message="The extension defines no Python module. Pass `functions=[...]` to load_inline, "
             "or write PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) in cpp_sources."
         )
-    if missing := _unresolved(job):
-        lines = [f"linker: error: undefined symbol: {name[:400]}" for name in demangle(missing[:5])]
-        hint = "  note: each declared function needs a definition with exactly the same parameter types"
-        return BuildFailure(message="\n".join([*lines, hint]))
-    return None
+    return report(missing) if (missing := unresolved(job)) else None
+
+
+def report(missing: list[str]) -> BuildFailure:
+    lines = [f"linker: error: undefined symbol: {name[:400]}" for name in missing[:5]]
+    hint = "  note: each declared function needs a definition with exactly the same parameter types"
+    return BuildFailure(message="\n".join([*lines, hint]))
 
 
 def undefined(*arguments: str) -> list[str]:
@@ -35,7 +37,7 @@ def demangle(names: list[str]) -> list[str]:
     return _run("c++filt", "--", *names).splitlines() if names else []
 
 
-def _unresolved(job: Job) -> list[str]:
+def unresolved(job: Job) -> list[str]:
     # A handle also searches what its library depends on, which for this one is all of torch.
     scopes = [ctypes.CDLL(str(job.toolchain.torch_home / "lib" / "libtorch_python.so")), ctypes.CDLL(None)]
     missing = [name for name in undefined("-D", LIBRARY) if not any(_has(scope, name) for scope in scopes)]
@@ -45,7 +47,7 @@ def _unresolved(job: Job) -> list[str]:
         except OSError:
             # The driver, say, or a library that only the run path finds. The import will tell.
             return []
-    return [name for name in missing if not any(_has(scope, name) for scope in scopes)]
+    return demangle([name for name in missing if not any(_has(scope, name) for scope in scopes)])
 
 
 def _has(scope: ctypes.CDLL, name: str) -> bool:

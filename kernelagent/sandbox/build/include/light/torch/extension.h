@@ -1,0 +1,7 @@
+// Stands in for torch's header of this name: the little that kernels use of it, beyond the precompiled header.
+#pragma once
+#include <ATen/Parallel.h>
+
+namespace torch {
+using NoGradGuard = at::NoGradGuard;
+}
