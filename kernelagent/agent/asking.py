@@ -2,9 +2,9 @@
 
 from kernelagent.agent.llm import LLM, ContextOverflow, OutOfReplies, OutOfTime
 from kernelagent.agent.observer import Observer
+from kernelagent.agent.strategy import requests_for
 from kernelagent.errors import UsageError
 from kernelagent.prompts.reply import read_reply
-from kernelagent.prompts.request import requests_for
 from kernelagent.runs.exchange import Request
 from kernelagent.runs.record import Plan, Run
 from kernelagent.runs.store import Store

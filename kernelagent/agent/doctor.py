@@ -74,7 +74,7 @@ def _confinement() -> Iterator[Finding]:
     for layer in probe():
         if layer.in_force:
             yield _ok(f"Confinement: {layer.name}", f"stops {layer.stops} ({layer.detail})")
-    require_all()
+    require_all(confined=True)
 
 
 def _cache() -> Iterator[Finding]:

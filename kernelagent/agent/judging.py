@@ -47,7 +47,6 @@ def _verdict(store: Store, attempt: Attempt, evaluator: Evaluator, observer: Obs
 def _evaluate(run: Run, attempt: Attempt, evaluator: Evaluator, observer: Observer, *, again: bool = False) -> Verdict:
     assert attempt.code
     label = f"Attempt {attempt.id}{', second check' * again}"
-    observer.stage(f"{label}: starting")
     return evaluator.evaluate(
         run.task, attempt.code, new_seed(), sanitize=again, on_stage=lambda stage: observer.stage(f"{label}: {stage}")
     )

@@ -93,7 +93,7 @@ def outcome(run: Run) -> list[str]:
     lines = [f"{claim}: {speedup(timing)}.", times + ("" if timing.compile_ms else " torch.compile was not timed.")]
     if (tf32 := run.preparation.tf32_ms) and (eager := run.preparation.eager_ms):
         faster = min(eager, run.preparation.compile_ms or eager)
-        lines.append(f"Turning on TF32 alone, which may be less accurate, would give {faster / tf32:.2f}x.")
+        lines.append(f"For comparison, eager with TF32 alone, which may be less accurate, gives {faster / tf32:.2f}x.")
     if best.recheck:
         return [*lines, "These figures are from a second check of the winner, on a new seed."]
     return [*lines, "The winner has not had its second check yet; resuming the run does that."]

@@ -1,17 +1,43 @@
-"""Turns the record into the next request. Its size has a bound that does not depend on the length of the run."""
+"""Writes the prompt. Its size has a bound that does not depend on the length of the run."""
 
 import functools
 import re
 from typing import NamedTuple
 
 import jinja2
+from pydantic import BaseModel
 
-from kernelagent.runs.exchange import Message, Request
-from kernelagent.runs.record import Attempt, Plan, Run
+from kernelagent.sandbox.evaluator import Machine, Preparation
+from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.verdict import Verdict
+from kernelagent.tasks.task import Task
+
+
+class Tried(BaseModel):
+    id: str
+    code: str | None
+    verdict: Verdict
+
+
+class Brief(BaseModel):
+    """All that a prompt may tell."""
+
+    task: Task
+    settings: JudgeSettings
+    machine: Machine
+    preparation: Preparation
+    earlier: list[Tried]
+    parent: Tried | None
+    """The attempt to improve if it is correct, and to repair if not."""
+
+
+class Prompt(BaseModel):
+    system: str
+    user: str
 
 
 class _Detail(NamedTuple):
-    """How much goes into a request: counts of lines and values, and lengths in characters."""
+    """How much goes into a prompt: counts of lines and values, and lengths in characters."""
 
     example: bool
     ledger: int
@@ -28,50 +54,42 @@ _DETAILS = (
 )
 
 
-def requests_for(run: Run, plan: Plan) -> list[Request]:
-    """The request for `plan`, then ever shorter ones for when it does not fit the model's context."""
-    return [_request(run, plan, detail) for detail in _DETAILS]
+def prompts_for(brief: Brief) -> list[Prompt]:
+    """The full prompt, then ever shorter ones for when it does not fit the model's context."""
+    return [_prompt(brief, detail) for detail in _DETAILS]
 
 
-def _request(run: Run, plan: Plan, detail: _Detail) -> Request:
-    earlier = [attempt for attempt in run.attempts if attempt.round < plan.round and attempt.judged]
-    parent = run.attempt(plan.parent) if plan.parent else None
-    facts = {
+def _prompt(brief: Brief, detail: _Detail) -> Prompt:
+    parent, earlier = brief.parent, brief.earlier
+    facts = dict(brief) | {
         "detail": detail,
-        "task": run.task,
-        "helpers": _helpers(run, detail.helpers),
-        "settings": run.settings,
-        "machine": run.machine,
-        "preparation": run.preparation,
-        "goal": plan.goal,
+        "helpers": _helpers(brief.task, detail.helpers),
         # Part of a file can't be repaired or improved, so one that is too long is left out.
         "parent": parent if parent and parent.code and len(parent.code) <= detail.code else None,
         "previous": earlier[-1] if earlier else None,
-        "ledger": [_ledger_line(attempt) for attempt in earlier[max(0, len(earlier) - detail.ledger) :]],
+        "ledger": [_ledger_line(tried) for tried in earlier[max(0, len(earlier) - detail.ledger) :]],
     }
     system, user = (_templates().get_template(f"{role}.md.jinja").render(facts).strip() for role in ("system", "user"))
-    messages = [Message(role="system", content=system), Message(role="user", content=user)]
-    return Request(id=plan.id, number=plan.number, messages=messages)
+    return Prompt(system=system, user=user)
 
 
-def _helpers(run: Run, room: int) -> dict[str, str]:
+def _helpers(task: Task, room: int) -> dict[str, str]:
     shown = {}
-    for name, source in run.task.helpers.items():
+    for name, source in task.helpers.items():
         if source.strip() and len(source) <= room:
             shown[name] = source
             room -= len(source)
     return shown
 
 
-def _ledger_line(attempt: Attempt) -> str:
-    verdict = attempt.result
-    assert verdict
+def _ledger_line(tried: Tried) -> str:
+    verdict = tried.verdict
     if verdict.status == "ok" and verdict.timing and verdict.time_ms:
         outcome = f"{verdict.time_ms:.4g} ms, {verdict.timing.speedup:.2f}x over {verdict.timing.baseline}"
     else:
         outcome = f"{verdict.status}: {' '.join(verdict.message.split())[:160]}"
-    idea = re.search(r"^# Idea: *(.{1,160})", attempt.code or "", re.MULTILINE)
-    return f"{attempt.id}: {idea[1] + ' -> ' if idea else ''}{outcome}"
+    idea = re.search(r"^# Idea: *(.{1,160})", tried.code or "", re.MULTILINE)
+    return f"{tried.id}: {idea[1] + ' -> ' if idea else ''}{outcome}"
 
 
 def _clipped(text: str, limit: int) -> str:
