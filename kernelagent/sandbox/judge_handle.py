@@ -58,7 +58,6 @@ class JudgeHandle:
                 answer = channel.receive((Progress, Ruling, NeedsBuild), 600 + 10 * self.job.settings.timeout)
                 if isinstance(answer, Ruling | NeedsBuild):
                     return answer
-                assert isinstance(answer, Progress)
                 on_stage(answer.stage)
         except (ChannelClosed, TimeoutError):
             ruling = _our_fault(f"The judge {self._child.ending()}")
@@ -86,7 +85,6 @@ class JudgeHandle:
                 message = child.channel.receive((Trying, Prepared), limit)
                 if isinstance(message, Prepared):
                     return message
-                assert isinstance(message, Trying)
                 step = message.step
         except TimeoutError:
             cause = f"ran for more than {limit:g} s; raise --timeout if it needs that long"

@@ -51,7 +51,6 @@ class LocalEvaluator:
                 f"PyTorch cannot use the GPU: {answer.message.strip()} "
                 "Install a build of torch that suits the driver, or pass --device cpu."
             )
-        assert isinstance(answer, Machine)
         return answer.model_copy(update={"driver": self._gpu.driver if self._gpu else None})
 
     @property

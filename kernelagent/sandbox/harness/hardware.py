@@ -35,7 +35,7 @@ class Cpu:
 
     @contextmanager
     def poisoned(self, sizes: list[int]) -> Iterator[None]:
-        """Memory that is allocated inside reads as NaN, or -1, until it is written. `sizes` are sure to be asked for."""
+        """Memory allocated inside reads as NaN, or -1, until it is written. `sizes` are sure to be asked for."""
         _libc.mallopt(_M_PERTURB, 0x100)  # glibc fills with the complement of the low byte
         try:
             yield

@@ -111,4 +111,4 @@ def same_bits(one: Tensor, other: Tensor) -> bool:
 def _bits(tensor: Tensor) -> Tensor:
     plain = tensor.resolve_conj().resolve_neg()
     plain = torch.view_as_real(plain) if plain.is_complex() else plain
-    return torch.atleast_1d(plain.view(_SAME_SIZE_INTEGER[plain.itemsize]))
+    return (plain if plain.dim() else plain[None]).view(_SAME_SIZE_INTEGER[plain.itemsize])

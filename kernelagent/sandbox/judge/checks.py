@@ -35,8 +35,11 @@ class Checks:
     def accuracy(self) -> Accuracy | None:
         if self._nearest is None:
             return None
-        truth = "float64" if self.reference.has_float64 else "reference"
-        return Accuracy(error=self._nearest.error.l2, allowed=self._nearest.allowed.l2, truth=truth)
+        return Accuracy(
+            error=self._nearest.error.l2,
+            allowed=self._nearest.allowed.l2,
+            truth="float64" if self.reference.has_float64 else "reference",
+        )
 
     def run(self) -> None:
         """Loads the candidate, and raises `Stop` unless it is right on every kind of input."""
@@ -121,7 +124,7 @@ class Checks:
 
     def _causes(self, failure: Finding, inputs: Inputs, actual: Outputs) -> list[str]:
         output = actual[failure.name]
-        imprecise = diagnosis.low_precision(self.reference, failure, output.dtype)
+        imprecise = diagnosis.low_precision(self.reference, failure, output)
         if failure.error.worst == float("inf") or self.dossier.tight:
             return [imprecise] if imprecise else []
         if mode := diagnosis.other_mode(self.reference, inputs, failure.name, output):

@@ -51,8 +51,8 @@ def distance(actual: Tensor, truth: Tensor, slack: Tensor | None = None) -> Dist
     scale = rms(truth)
     squares = worst = torch.zeros((), dtype=torch.float64, device=truth.device)
     for error, relative in errors(actual, truth, scale, slack):
-        squares = squares + error.square_().sum()
-        worst = torch.maximum(worst, relative.max())
+        squares = squares + _sum_of_squares(error)
+        worst = torch.maximum(worst, relative.max().double())
     mean_square = float(squares) / max(truth.numel(), 1)
     return Distance(mean_square if is_exact(actual.dtype) else math.sqrt(mean_square) / scale, float(worst))
 
@@ -69,10 +69,12 @@ def errors(actual: Tensor, truth: Tensor, scale: float, slack: Tensor | None = N
 
 
 def gap(one: Tensor, other: Tensor) -> Tensor:
-    """|one - other| in float64; 0 or 1 for integers; infinite where only one is finite."""
+    """|one - other|; 0 or 1 for integers; infinite where only one is finite."""
     if is_exact(one.dtype):
-        return (one != other).double()
+        return (one != other).float()
     error = (_wide(one) - _wide(other)).abs()
+    if error.max() < math.inf:
+        return error
     same = (one == other) | (one.isnan() & other.isnan())
     return error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(same, 0)
 
@@ -80,7 +82,7 @@ def gap(one: Tensor, other: Tensor) -> Tensor:
 def rms(truth: Tensor) -> float:
     if is_exact(truth.dtype) or truth.numel() == 0:
         return 1.0
-    total = sum(_finite_size(part).square_().sum() for part in chunks(truth))
+    total = sum(_sum_of_squares(_finite_size(part)) for part in chunks(truth))
     return max(math.sqrt(float(total) / truth.numel()), _SMALLEST_SCALE)
 
 
@@ -90,7 +92,7 @@ def count_not_finite(tensor: Tensor) -> int:
 
 def chunks(tensor: Tensor) -> Iterator[Tensor]:
     """In row-major order, and cut at the same places whatever the strides. Views, if it is contiguous."""
-    size = 1 << (24 if tensor.is_cuda else 17)
+    size = 1 << (25 if tensor.is_cuda else 20)
     if tensor.numel() <= size:
         if tensor.numel():
             yield tensor.reshape(-1)
@@ -102,7 +104,13 @@ def chunks(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+    """At least float32, in which the difference of two nearby values is exact."""
+    return tensor.float() if tensor.itemsize < 4 else tensor
+
+
+def _sum_of_squares(tensor: Tensor) -> Tensor:
+    total: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.float64).square()
+    return total
 
 
 def _finite_size(tensor: Tensor) -> Tensor:

@@ -121,12 +121,11 @@ class Defendant:
             raise refusal("runtime_error" if self.on_trial else "harness_error", "", worker_lost=True) from None
         finally:
             self.seconds_left -= time.monotonic() - start
-        if isinstance(answer, expected):
-            return answer
         if isinstance(answer, Failed):
             raise refusal(answer.status if self.on_trial else "harness_error", answer.message)
-        assert isinstance(answer, NeedsBuild)
-        raise Stop(answer)
+        if isinstance(answer, NeedsBuild):
+            raise Stop(answer)
+        return answer
 
     def _order(self, order: bytes) -> None:
         """A paused worker cannot slow the baselines down, nor work on after its clock has stopped."""

@@ -50,9 +50,9 @@ def pattern(failed: list[str], passed: list[str]) -> str | None:
     return "Right on the task's own inputs only. A kernel must not rely on the values that get_inputs draws."
 
 
-def low_precision(reference: Reference, finding: Finding, dtype: torch.dtype) -> str | None:
-    spread_evenly = finding.error.worst < 60 * finding.error.l2
-    if dtype != torch.float32 or reference.settings.precision != "strict" or not spread_evenly:
+def low_precision(reference: Reference, finding: Finding, output: Tensor) -> str | None:
+    spread_evenly = output.numel() >= 64 and finding.error.worst < 60 * finding.error.l2
+    if output.dtype != torch.float32 or reference.settings.precision != "strict" or not spread_evenly:
         return None
     if finding.allowed.l2 < finding.error.l2 < 8e-3:
         level = "float16" if finding.error.l2 < 1.2e-3 else "bfloat16"

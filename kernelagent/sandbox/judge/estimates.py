@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kernelagent.sandbox.verdict import Speedup, Timing, Verdict
 
@@ -31,7 +31,7 @@ def median_ms(rounds: list[Round], name: str) -> float:
 def timing(rounds: list[Round]) -> Timing:
     eager = median_ms(rounds, "eager")
     compiled = median_ms(rounds, "compile") if "compile" in rounds[0].milliseconds else None
-    baseline = "compile" if compiled is not None and compiled < eager else "eager"
+    baseline: Literal["eager", "compile"] = "compile" if compiled is not None and compiled < eager else "eager"
     low, speedup, high = median_interval(_ratios(rounds, baseline))
     return Timing(
         baseline=baseline, speedup=speedup, low=low, high=high, eager_ms=eager, compile_ms=compiled, rounds=len(rounds)

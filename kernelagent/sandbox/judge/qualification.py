@@ -163,7 +163,7 @@ class Qualification:
 
     def _time_baselines(self, inputs: Inputs) -> None:
         self.facts.eager_ms = self._milliseconds(self.reference.model, inputs)
-        if self.reference.compiled:
+        if self.reference.compiled is not None:
             self.facts.compile_ms = self._milliseconds(self.reference.compiled, inputs)
         if self.hardware.device.type == "cuda" and self.reference.settings.precision == "strict":
             with tf32(True):

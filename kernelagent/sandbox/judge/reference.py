@@ -40,7 +40,7 @@ class Reference:
 
     @property
     def baselines(self) -> dict[str, Callable[..., Any]]:
-        return {"eager": self.model} | ({"compile": self.compiled} if self.compiled else {})
+        return {"eager": self.model} | ({} if self.compiled is None else {"compile": self.compiled})
 
     def reseed(self, seed: int) -> None:
         """New weights, in place, so that the compiled model has them too."""
@@ -106,7 +106,7 @@ class Reference:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    switches = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    switches: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
     before = [switch.allow_tf32 for switch in switches]
     for switch in switches:
         switch.allow_tf32 = allowed

@@ -6,11 +6,13 @@ import struct
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeVar, overload
 
 from pydantic import BaseModel, ValidationError
 
-M = TypeVar("M", bound=BaseModel)
+A = TypeVar("A", bound=BaseModel)
+B = TypeVar("B", bound=BaseModel)
+C = TypeVar("C", bound=BaseModel)
 
 MAX_MESSAGE_BYTES = 64 << 20
 _HEADER = struct.Struct("!I")
@@ -41,7 +43,15 @@ class Channel:
         except OSError as error:
             raise ChannelClosed(str(error)) from None
 
-    def receive(self, expected: type[M] | tuple[type[M], ...], timeout: float | None = None) -> M:
+    @overload
+    def receive(self, expected: type[A], timeout: float | None = None) -> A: ...
+    @overload
+    def receive(self, expected: tuple[type[A], type[B]], timeout: float | None = None) -> A | B: ...
+    @overload
+    def receive(self, expected: tuple[type[A], type[B], type[C]], timeout: float | None = None) -> A | B | C: ...
+    def receive(
+        self, expected: type[BaseModel] | tuple[type[BaseModel], ...], timeout: float | None = None
+    ) -> BaseModel:
         """The next message, which must be of an expected type. Raises `TimeoutError` after `timeout` seconds."""
         deadline = None if timeout is None else time.monotonic() + timeout
         (size,) = _HEADER.unpack(self._read(_HEADER.size, deadline))

@@ -13,7 +13,7 @@ from typing import Self
 
 from kernelagent.errors import MachineError
 from kernelagent.sandbox.confinement.policy import Policy
-from kernelagent.sandbox.processes.channel import Channel, ChannelClosed
+from kernelagent.sandbox.processes.channel import Channel, ChannelClosed, readable
 from kernelagent.sandbox.processes.messages import Ended, Ready, Spawn, Started
 
 _START_SECONDS = 600
@@ -49,8 +49,8 @@ class Child:
     def close(self) -> None:
         self.kill()
         self._await_end(_END_SECONDS)
-        with suppress(ChannelClosed, TimeoutError):
-            self._control.receive((), _END_SECONDS)
+        if not self.closed:
+            readable([self._control.fileno()], _END_SECONDS)  # The keeper hangs up once it has cleaned up.
         for channel in (self._control, self.leash, self.channel):
             channel.close()
 
