@@ -1,0 +1,158 @@
+"""What needs no candidate to be run: bad options, the views, and streams that fail."""
+
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from sample_runs import KERNELAGENT, NO_CODE, bench, json_lines, kernelagent, stored_run, write_replies, write_task
+
+import kernelagent as package
+from kernelagent.cli import main
+from kernelagent.cli.commands import app
+from kernelagent.tasks.task import Task
+from kernelagent.terminal.progress import Progress
+
+HOSTILE = "[red]markup[/blink] :smile: \x1b]52;c;AAAA\x07\x1b[2J\x9b1m\u202e\rover"
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kernelagent", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_help_imports_nothing_heavy():
+    done = kernelagent("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "typer" in imported) == (0, True)
+    assert not imported & {"torch", "openai", "pydantic", "jinja2", "rich"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("optimize triple.py", "No model is configured"),
+        ("optimize absent.py --replies replies", "Cannot read absent.py"),
+        ("optimize triple.py --replies absent", "no replies at absent"),
+        ("optimize triple.py --replies replies --attempts 0", "--attempts"),
+        ("optimize triple.py --replies replies --max-cost nan", "--max-cost"),
+        ("optimize triple.py --replies replies --max-minutes inf", "--max-minutes"),
+        ("optimize triple.py --replies replies --timeout -1", "--timeout"),
+        ("optimize triple.py --replies replies --device tpu", "--device"),
+        ("optimize triple.py --replies replies --precision low", "--precision"),
+        ("optimize triple.py --replies replies --run-dir .", "not empty"),
+        ("optimize triple.py --replies replies --run-dir triple.py", "Not a directory"),
+        ("optimize triple.py --model m --extra-body {", "--extra-body"),
+        ("optimize triple.py --model m --extra-body [1]", "--extra-body"),
+        ("check triple.py absent.py", "Cannot read absent.py"),
+        ("resume latest", "no run 'latest'"),
+        ("resume cpu --replies replies --device cuda", "C++ for the CPU"),
+        ("replay cuda --device cpu", "need an NVIDIA GPU"),
+        ("replay cpu --best", "no correct candidate"),
+        ("show cpu ../../x", "no attempt"),
+        ("report cpu -o absent/page.html", "no folder"),
+    ],
+)
+def test_bad_usage_names_its_cause(call, arguments, cause):
+    write_task()
+    write_replies(Path("replies"), NO_CODE)
+    stored_run("cpu", "wrong")
+    stored_run("cuda", 2.0, on=bench("cuda"))
+    status, output, errors = call(*arguments.split(), "--json")
+    assert (status, output, Path("runs").exists()) == (2, "", False)
+    assert cause in errors
+
+
+def test_the_api_raises_what_the_command_line_reports():
+    with pytest.raises(package.KernelAgentError, match="--precision"):
+        package.check("task.py", "candidate.py", precision="low")
+
+
+@pytest.mark.parametrize("arguments", ["show latest", "show latest 1", "show latest --json", "show latest 1 --json"])
+def test_text_from_models_and_tasks_stays_text(call, arguments):
+    stored_run("runs/one", "wrong", text=HOSTILE, task=Task(filename="[b]\x1b[1m.py", source=""))
+    status, output, _ = call(*arguments.split())
+    assert status == 0
+    assert "[red]markup[/blink] :smile:" in output
+    assert not re.search("[\x1b\x07\x9b\u202e\r]", output)
+
+
+def test_show_prints_all_of_one_attempt(call):
+    stored_run("run", "wrong", 2.0)
+    output = call("show", "run", "2")[1]
+    assert re.findall("=== (.*) ===", output) == ["Prompt (user)", "Reply", "Code", "Feedback (ok)"]
+    assert "# Idea: number 2" in output
+
+
+def test_runs_lists_each_run(call):
+    assert "no runs" in call("runs")[1]
+    stored_run("runs/first", "wrong", stop="attempts")
+    stored_run("runs/second", 2.0)
+    assert re.search(r"first .*none correct\nsecond .*2.00x over eager.*unfinished", call("runs")[1])
+    assert [result["run"] for result in json_lines(call("runs", "--json")[1])] == ["runs/first", "runs/second"]
+
+
+def test_report_says_where_it_wrote(call):
+    stored_run("my run", 2.0)
+    assert json.loads(call("report", "my run", "--json")[1]) == {"path": "my run/report.html"}
+    assert "2.00x" in Path("my run/report.html").read_text()
+    assert "kernelagent report 'my run'" in call("show", "my run")[1]
+
+
+def test_doctor_fails_only_on_what_stops_the_work(call, monkeypatch):
+    status, output, _ = call("doctor", "--json")
+    assert (status, json.loads(output)["ready"]) == (0, True)
+    monkeypatch.setenv("KERNELAGENT_CACHE", str(write_task().resolve() / "cache"))
+    status, output, _ = call("doctor")
+    assert (status, "Set KERNELAGENT_CACHE" in output) == (4, True)
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_the_live_view_shows_the_stage_the_best_and_the_cost(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    with Progress(json=False) as progress:
+        progress.started(stored_run("run", "wrong", 2.0))
+        progress.stage("Attempt 003: waiting for the reply")
+        progress.writing("003", 1234)
+    drawn = terminal.getvalue()
+    assert "Attempt 003: waiting for the reply" in drawn and "1,234 characters" in drawn
+    assert "2 of 10 attempts | best 002, 2.00x | 200 tokens in, 20 out, $0.5000" in drawn
+    assert drawn.rfind("\x1b[?25h") > drawn.rfind("\x1b[?25l")  # The cursor is back.
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_streams_that_fail_give_no_traceback(options):
+    command = [*KERNELAGENT, "show", stored_run("run", 2.0).folder, *options]
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    closed = subprocess.run(command, stdout=write_end, stderr=subprocess.PIPE, text=True)
+    os.close(write_end)
+    assert (closed.returncode, closed.stderr) == (0, "")
+    with Path("/dev/full").open("w") as device:
+        full = subprocess.run(command, stdout=device, stderr=subprocess.PIPE, text=True)
+    assert (full.returncode, len(full.stderr.splitlines()), "No space left" in full.stderr) == (4, 1, True)
+
+
+def test_the_manual_has_every_command_and_option(call):
+    manual = (Path(__file__).parents[2] / "docs/commands.md").read_text()
+    for name in [command.callback.__name__ for command in app.registered_commands]:
+        options = set(re.findall(r"--[a-z-]+", call(name, "--help")[1]))
+        assert [word for word in [f"kernelagent {name}", *options] if word not in manual] == []

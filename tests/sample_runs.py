@@ -1,0 +1,136 @@
+"""A tiny task, candidates for it that share one build, and stored runs made without judging anything."""
+
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+from kernelagent.runs.exchange import Message, Reply, Request, Usage
+from kernelagent.runs.record import Bench, Budget, Header, Plan
+from kernelagent.runs.store import create_run, read_run
+from kernelagent.sandbox.evaluator import Machine, Preparation, Value
+from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.verdict import Speedup, Timing, Verdict
+from kernelagent.tasks.task import Task
+
+TASK = Task(
+    filename="triple.py",
+    source="""\
+import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return 3 * x
+
+
+def get_inputs():
+    return [torch.randn(64, 64)]
+
+
+def get_init_inputs():
+    return []
+""",
+)
+KERNELAGENT = [sys.executable, "-m", "kernelagent"]
+QUICK = ["--device", "cpu", "--baseline", "eager"]
+
+
+def candidate(factor=3, before="pass"):
+    return f"""\
+import time
+
+import torch
+from torch.utils.cpp_extension import load_inline
+
+source = "torch::Tensor scale(torch::Tensor x, double factor) {{ return x * factor; }}"
+extension = load_inline(name="scale", cpp_sources=source, functions=["scale"])
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        {before}
+        return extension.scale(x, {factor})
+"""
+
+
+def fenced(code):
+    return f"Here it is.\n\n```python\n{code}```\n"
+
+
+GOOD = candidate()
+SLOW = candidate(before="time.sleep(0.02)")
+WRONG = candidate(factor=4)
+NO_CODE = "I would rather not."
+
+
+def write_task(folder=Path()):
+    (folder / TASK.filename).write_text(TASK.source)
+    return folder / TASK.filename
+
+
+def write_replies(folder, *texts):
+    folder.mkdir()
+    for number, text in enumerate(texts, 1):
+        (folder / f"{number}.txt").write_text(text)
+    return folder
+
+
+def kernelagent(*arguments, **options):
+    """The real command, in a process of its own."""
+    command = [*KERNELAGENT, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1200, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def files_of(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def header(task=TASK, **changes):
+    fields = {"version": "0", "created": datetime.now(UTC), "task": task.filename, "helpers": list(task.helpers)}
+    return Header(**fields | {"settings": JudgeSettings(baseline="eager"), "budget": Budget()} | changes)
+
+
+def bench(kind="cpu", **learnt):
+    gpu = {"capability": "9.0", "cuda": "13.0"} if kind == "cuda" else {}
+    machine = Machine(kind=kind, name="Sample", memory_bytes=80 << 30, cores=4, torch="2", python="3", **gpu)
+    inputs = [Value(name="inputs[0]", dtype="float32", shape=[64, 64], strides=[64, 1])]
+    return Bench(machine=machine, preparation=Preparation(**{"eager_ms": 2.0, "inputs": inputs} | learnt))
+
+
+def verdict(outcome, message="the message", spread=0.02):
+    """`outcome` is a speed-up or a status."""
+    if isinstance(outcome, str):
+        return Verdict(status=outcome, message=message)
+    low, high = outcome - spread, outcome + spread
+    timing = Timing(baseline="eager", speedup=outcome, low=low, high=high, eager_ms=2.0, rounds=20)
+    return Verdict(status="ok", message=message, time_ms=2 / outcome, speedup=Speedup(eager=outcome), timing=timing)
+
+
+def add_attempt(store, outcome, *, goal="first", parent=None, text="the message"):
+    number = len(store.run.attempts) + 1
+    plan = Plan(number=number, round=number, goal=goal, parent=parent)
+    attempt = store.save_request(
+        plan, Request(id=plan.id, number=number, messages=[Message(role="user", content=text)])
+    )
+    code = f"# Idea: number {number}\n# {text}\n"
+    store.save_reply(attempt, Reply(text=code, usage=Usage(input_tokens=100, output_tokens=10, cost_usd=0.25)))
+    if outcome != "no_code":
+        store.save_code(attempt, code)
+    store.save_verdict(attempt, verdict(outcome, text))
+    return attempt
+
+
+def stored_run(folder, *outcomes, task=TASK, on=None, text="the message", **changes):
+    with create_run(Path(folder), header(task, **changes), task, on or bench()) as store:
+        for outcome in outcomes:
+            previous = store.run.attempts[-1].id if store.run.attempts else None
+            add_attempt(store, outcome, goal="improve" if previous else "first", parent=previous, text=text)
+    return read_run(Path(folder))

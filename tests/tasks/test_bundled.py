@@ -1,0 +1,103 @@
+"""The bundled tasks, the demo's replies, and the examples that the prompt gives."""
+
+import ast
+import json
+import re
+from pathlib import Path
+
+import pytest
+from sample_runs import kernelagent
+
+from kernelagent import prompts
+from kernelagent.agent.demo import TASK, leave_tasks
+from kernelagent.prompts.reply import read_reply
+from kernelagent.sandbox.build.builder import Builder
+from kernelagent.sandbox.build.request import BuildRequest, Built
+from kernelagent.sandbox.build.toolchain import find_toolchain
+from kernelagent.sandbox.evaluator import new_seed
+from kernelagent.sandbox.settings import cache_folder
+from kernelagent.tasks import bundled
+from kernelagent.tasks.files import read_task
+from kernelagent.tasks.task import Task
+
+TEMPLATES = Path(prompts.__file__).parent / "templates"
+SCALED_RELU = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(width))
+
+    def forward(self, x):
+        return torch.relu(x * self.scale)
+
+def get_inputs():
+    return [torch.randn(33, 70)]
+
+def get_init_inputs():
+    return [70]
+"""
+
+
+@pytest.mark.parametrize("path", bundled.task_files(), ids=lambda path: path.stem)
+def test_a_bundled_task_qualifies(path, evaluator):
+    """With a batch of 2, to be quick."""
+    source, shrunk = re.subn(r"^((?:rows|tokens|batch), .* = )\d+", r"\g<1>2", read_task(path).source, flags=re.M)
+    task = Task(filename=path.name, source=source)
+    preparation = evaluator.prepare(task)
+    evaluator.release(task)
+    assert (shrunk, preparation.refusal) == (1, None)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_demo_fails_repairs_and_ends_with_a_winner(device):
+    done = kernelagent("demo", "--device", device, "--json")
+    result = json.loads(done.stdout)
+    assert (done.returncode, [verdict["status"] for verdict in result["attempts"]]) == (0, ["wrong", "ok", "ok"])
+    assert "model-written" in done.stderr
+    assert done.stderr.endswith(f"kernelagent optimize {TASK} --model MODEL\n")
+    assert TASK.read_text() == bundled.DEMO_TASK.read_text()
+
+
+def test_the_demo_never_overwrites_an_edited_task():
+    leave_tasks()
+    TASK.write_text("my edit")
+    leave_tasks()
+    assert TASK.read_text() == "my edit"
+    assert len(list(TASK.parent.iterdir())) == 10
+
+
+def test_the_prompts_cpu_example_is_correct(evaluator):
+    task, example = Task(filename="scaled_relu.py", source=SCALED_RELU), (TEMPLATES / "example_cpu.py.txt").read_text()
+    evaluator.prepare(task)
+    verdict = evaluator.evaluate(task, example, new_seed())
+    evaluator.release(task)
+    assert verdict.status == "ok", verdict.message
+
+
+@pytest.mark.gpu
+def test_the_prompts_cuda_example_is_correct():
+    Path("task.py").write_text(SCALED_RELU)
+    done = kernelagent("check", "task.py", TEMPLATES / "example_cuda.py.txt", "--device", "cuda", "--baseline", "eager")
+    assert done.returncode == 0, done.stdout
+
+
+def build_request(code):
+    """What the candidate asks of `load_inline`, without importing torch."""
+    names = {"load_inline": BuildRequest.from_call}
+    assignments = [node for node in ast.parse(code).body if isinstance(node, ast.Assign)]
+    exec(compile(ast.Module(assignments, []), "candidate", "exec"), names)
+    return names["extension"]
+
+
+CUDA = {path.stem: read_reply(path.read_text()).code for path in sorted((bundled.DEMO_REPLIES / "cuda").iterdir())}
+CUDA["example"] = (TEMPLATES / "example_cuda.py.txt").read_text()
+
+
+@pytest.mark.parametrize("name", CUDA)
+def test_our_cuda_compiles_for_an_old_gpu(name, warm):
+    if not find_toolchain().nvcc:
+        pytest.skip("needs nvcc")
+    built = Builder(warm, "7.5", cache_folder()).build(build_request(CUDA[name]))
+    assert isinstance(built, Built), built.message
