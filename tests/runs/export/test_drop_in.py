@@ -263,3 +263,27 @@ get_init_inputs = lambda: [Config(2.0)]
         torch.testing.assert_close(output["y"], (x * 2).t(), check_stride=True)
     with pytest.warns(match="shape"):
         assert model({"x": x[:1]})["by"] == "reference"
+
+
+def test_an_object_among_the_inputs_is_compared_by_its_content():
+    source = """import torch
+
+class Options:
+    def __init__(self):
+        self.level = 1
+
+class Model(torch.nn.Module):
+    def forward(self, options):
+        return "reference"
+
+get_inputs = lambda: [Options()]
+"""
+    code = source.replace("class Model", "class ModelNew").replace("reference", "candidate")
+    inputs = [Value(name="inputs[0]", dtype="Options", literal="<Options object at 0x1>")]
+    task = TASK.model_copy(update={"source": source})
+    fast = imported(rendered(code, task=task, preparation=PREPARATION.model_copy(update={"inputs": inputs})))
+    model, options = fast.ModelNew().eval(), fast.PROGRAM.task.Options()
+    assert model(options) == "candidate"
+    options.level = 2
+    with pytest.warns(match="Options"):
+        assert model(options) == "reference"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelagent.runs.export.runtime.facts import Layout, same_strides
-from kernelagent.runs.export.runtime.program import Program
+from kernelagent.runs.export.runtime.program import Program, alike
 from kernelagent.sandbox.harness.values import leaves
 
 _ALIGNMENT = 64  # The widest vector load, and what PyTorch's allocators give at the least.
@@ -27,7 +27,10 @@ def outline(value: Any) -> object:
         return kind, value
     if isinstance(value, Tensor):
         return None
-    return [(name, (type(leaf), repr(leaf)) if leaf is value else outline(leaf)) for name, leaf in leaves(value, "")]
+    found = list(leaves(value, ""))
+    if found and found[0][1] is value:
+        return kind, repr(value), repr(getattr(value, "__dict__", None))
+    return [(name, outline(leaf)) for name, leaf in found]
 
 
 def positional(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
@@ -56,19 +59,35 @@ def input_objection(program: Program, args: tuple[Any, ...], device: torch.devic
         if capability not in verified.capabilities:
             return f"the GPU has compute capability {capability}, not {' or '.join(verified.capabilities)}"
     for name, value in given.items():
-        if objection := _difference(value, verified.inputs[name], device):
+        layout = verified.inputs[name]
+        if layout.shape is None:
+            if not _is_verified_value(program, name, value):
+                return f"{name} is {value!r:.80}, not {layout.literal or layout.dtype}"
+        elif objection := _difference(value, layout, device):
             return f"{name} {objection}"
-        offset = value.data_ptr() % _ALIGNMENT if isinstance(value, Tensor) else 0
-        if offset and offset != program.offsets.get(name, 0) % _ALIGNMENT:
+        elif not _is_aligned(program, name, value):
             return f"{name} is not aligned to {_ALIGNMENT} bytes"
     return None
 
 
+def _is_verified_value(program: Program, name: str, value: Any) -> bool:
+    layout = program.verified.inputs[name]
+    if type(value).__name__ != layout.dtype:
+        return False
+    # An object's repr may hold no more than its address.
+    return layout.literal in (None, repr(value)) or (
+        type(value) not in _SCALARS and name in program.example and alike(value, program.example[name])
+    )
+
+
+def _is_aligned(program: Program, name: str, tensor: Tensor) -> bool:
+    """Or misaligned as the task's own input is."""
+    offset = tensor.data_ptr() % _ALIGNMENT
+    own = program.example.get(name) if offset else None
+    return offset == (own.storage_offset() * own.itemsize % _ALIGNMENT if isinstance(own, Tensor) else 0)
+
+
 def _difference(value: Any, layout: Layout, device: torch.device) -> str | None:
-    if layout.shape is None:
-        if type(value).__name__ != layout.dtype or layout.literal not in (None, repr(value)):
-            return f"is {value!r:.80}, not {layout.literal or layout.dtype}"
-        return None
     if type(value) not in _PLAIN_TENSORS or outline(value) is None or value.is_conj() or value.is_neg():
         return "is not a plain tensor"
     if value.device != device:

@@ -32,7 +32,7 @@ class Program:
 
     def takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether these are the constructor's verified arguments."""
-        return _alike(self._bound(*args, **kwargs), self._bound(*self.init_arguments()))
+        return alike(self._bound(*args, **kwargs), self._bound(*self.init_arguments()))
 
     def init_arguments(self) -> list[Any]:
         with isolated(), OnDevice(self._home):
@@ -40,16 +40,15 @@ class Program:
             return as_arguments(getattr(self.task, "get_init_inputs", list)())
 
     @functools.cached_property
-    def offsets(self) -> dict[str, int]:
-        """How many bytes into its storage each of the task's own inputs begins, found without allocating them."""
+    def example(self) -> dict[str, Any]:
+        """The task's own inputs by name, with tensors that have no memory."""
         meta = torch.device("meta")
         try:
             with isolated(), meta, OnDevice(meta):
                 torch.set_default_dtype(self.default_dtype)
-                inputs = leaves(as_arguments(self.task.get_inputs()), "inputs")
+                return dict(leaves(as_arguments(self.task.get_inputs()), "inputs"))
         except (RuntimeError, TypeError):  # It looks at the values that it draws.
             return {}
-        return {name: int(x.storage_offset()) * x.itemsize for name, x in inputs if isinstance(x, Tensor)}
 
     def _bound(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         bound = inspect.signature(functools.partial(self.task.Model.__init__, None)).bind(*args, **kwargs)
@@ -57,7 +56,7 @@ class Program:
         return bound.arguments
 
 
-def _alike(one: Any, other: Any, depth: int = 20) -> bool:
+def alike(one: Any, other: Any, depth: int = 20) -> bool:
     """The user's classes are other objects than the embedded ones, so they are compared by name and content."""
     if one is other or depth == 0:
         return one is other
@@ -66,21 +65,21 @@ def _alike(one: Any, other: Any, depth: int = 20) -> bool:
         same_kind = (one.shape, one.dtype) == (other.shape, other.dtype)
         return same_kind and (one.is_floating_point() or torch.equal(one.cpu(), other.cpu()))
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(_alike(a, b, depth - 1) for a, b in zip(one, other, strict=True))
+        return len(one) == len(other) and all(alike(a, b, depth - 1) for a, b in zip(one, other, strict=True))
     if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_alike(one[key], other[key], depth - 1) for key in one)
+        return one.keys() == other.keys() and all(alike(one[key], other[key], depth - 1) for key in one)
     if isinstance(one, int | float) and isinstance(other, int | float):
         return one == other
     if type(one).__name__ != type(other).__name__:
         return False
     if inspect.isfunction(one):
-        return _alike(_meaning(one), _meaning(other), depth - 1)
+        return alike(_meaning(one), _meaning(other), depth - 1)
     if isinstance(one, nn.Module):
         return repr(one) == repr(other)
     if isinstance(one, type):
         return bool(one.__qualname__ == other.__qualname__)
     if getattr(one, "__dict__", None):
-        return _alike(vars(one), vars(other), depth - 1)
+        return alike(vars(one), vars(other), depth - 1)
     return repr(one) == repr(other)
 
 
