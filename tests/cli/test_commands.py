@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import exporting
 import pytest
 from sample_runs import (
     GOOD,
@@ -15,14 +16,19 @@ from sample_runs import (
     SLOW,
     TASK,
     WRONG,
+    add_attempt,
+    bench,
     fenced,
     files_of,
+    header,
     json_lines,
     kernelagent,
     write_replies,
     write_task,
 )
 from scripted_server import ScriptedServer
+
+from kernelagent.runs.store import create_run
 
 KEY = "sk-0123456789abcdef0123456789"
 
@@ -77,9 +83,9 @@ def test_show_gives_what_optimize_gave(optimized, run):
 
 
 def test_resume_on_other_hardware_measures_again_and_takes_a_larger_budget(optimized, run):
-    bench = run / "benches/1.json"
-    stored = json.loads(bench.read_text())
-    bench.write_text(json.dumps(stored | {"machine": stored["machine"] | {"name": "Another"}}))
+    file = run / "benches/1.json"
+    stored = json.loads(file.read_text())
+    file.write_text(json.dumps(stored | {"machine": stored["machine"] | {"name": "Another"}}))
     replies = write_replies(Path("replies"), *["never read"] * 3, fenced(SLOW))
     done = kernelagent("resume", run, "--attempts", 9, "--replies", replies, "--json")
     result, before = json.loads(done.stdout), json.loads(optimized[0].stdout)
@@ -109,11 +115,15 @@ def test_replay_catches_a_record_that_is_not_true(run):
     assert "is not the code in its reply" in done.stderr and "The status changed for 003." in done.stderr
 
 
-def test_export_writes_once_unless_forced(run):
-    done = kernelagent("export", run, "-o", "fast.py", "--format", "plain", "--json")
-    assert (done.returncode, json.loads(done.stdout)["attempt"]) == (0, "003"), done.stderr
-    assert GOOD in Path("fast.py").read_text()
-    again = kernelagent("export", run, "-o", "fast.py")
+def test_export_writes_once_unless_forced():
+    with create_run(Path("run"), header(exporting.TASK), exporting.TASK, bench()) as store:
+        store.save_code(add_attempt(store, 0.5), exporting.CANDIDATE)
+    done = kernelagent("export", "run", "-o", "fast.py", "--json")
+    assert done.returncode == 0, done.stderr
+    exported = json.loads(done.stdout)
+    assert (exported["attempt"], exported["format"], exported["verdict"]["status"]) == ("001", "module", "ok")
+    assert "Warning: " in done.stderr and "class ModelNew" in Path("fast.py").read_text()
+    again = kernelagent("export", "run", "-o", "fast.py")
     assert (again.returncode, "--force" in again.stderr) == (2, True)
 
 

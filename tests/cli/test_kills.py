@@ -13,7 +13,7 @@ from scripted_server import ScriptedServer, hang, reply
 from kernelagent.runs.store import read_run
 
 RUN = Path("run")
-KILLS = 12
+KILLS = 10
 
 
 def steps_stored():

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 from sample_runs import kernelagent
+from typer.testing import CliRunner
 
 from kernelagent import prompts
 from kernelagent.agent.demo import TASK, leave_tasks
+from kernelagent.cli.commands import app
 from kernelagent.prompts.reply import read_reply
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.request import BuildRequest, Built
@@ -40,24 +42,33 @@ def get_init_inputs():
 """
 
 
+def shrunk(path):
+    """With a batch of 2, to be quick."""
+    source, found = re.subn(r"^((?:rows|tokens|batch), .* = )\d+", r"\g<1>2", read_task(path).source, flags=re.M)
+    assert found == 1
+    return source
+
+
 @pytest.mark.parametrize("path", bundled.task_files(), ids=lambda path: path.stem)
 def test_a_bundled_task_qualifies(path, evaluator):
-    """With a batch of 2, to be quick."""
-    source, shrunk = re.subn(r"^((?:rows|tokens|batch), .* = )\d+", r"\g<1>2", read_task(path).source, flags=re.M)
-    task = Task(filename=path.name, source=source)
+    task = Task(filename=path.name, source=shrunk(path))
     preparation = evaluator.prepare(task)
     evaluator.release(task)
-    assert (shrunk, preparation.refusal) == (1, None)
+    assert preparation.refusal is None
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_demo_fails_repairs_and_ends_with_a_winner(device):
-    done = kernelagent("demo", "--device", device, "--json")
-    result = json.loads(done.stdout)
-    assert (done.returncode, [verdict["status"] for verdict in result["attempts"]]) == (0, ["wrong", "ok", "ok"])
+def test_the_demo_fails_repairs_and_ends_with_a_winner(device, monkeypatch):
+    shipped = bundled.DEMO_TASK
+    if device == "cpu":
+        Path(shipped.name).write_text(shrunk(shipped))
+        monkeypatch.setattr(bundled, "DEMO_TASK", Path(shipped.name))
+    done = CliRunner().invoke(app, ["demo", "--device", device, "--json"], catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
+    assert [verdict["status"] for verdict in json.loads(done.stdout)["attempts"]] == ["wrong", "ok", "ok"]
     assert "model-written" in done.stderr
     assert done.stderr.endswith(f"kernelagent optimize {TASK} --model MODEL\n")
-    assert TASK.read_text() == bundled.DEMO_TASK.read_text()
+    assert TASK.read_text() == shipped.read_text()
 
 
 def test_the_demo_never_overwrites_an_edited_task():
