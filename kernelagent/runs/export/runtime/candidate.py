@@ -41,11 +41,17 @@ class Candidate:
         with careful_builds(self._device):
             output = self._module(*args)
         relaid = _with_strides(output, self._outputs)
-        self.run = self._module if relaid is output else self._run_and_relay
+        self.run = _shortest_call(self._module) if relaid is output else self._run_and_relay
         return relaid
 
     def _run_and_relay(self, *args: Any) -> Any:
         return _with_strides(self._module(*args), self._outputs)
+
+
+def _shortest_call(module: nn.Module) -> Callable[..., Any]:
+    """The caller has paid for one `Module.__call__` already."""
+    is_plain = type(module).__call__ is nn.Module.__call__ and module._compiled_call_impl is None
+    return module.forward if is_plain and not (module._forward_hooks or module._forward_pre_hooks) else module
 
 
 def _with_strides(output: Any, layouts: dict[str, Layout]) -> Any:

@@ -81,8 +81,10 @@ class Session:
                 raise Unverified("gradients are needed (use torch.no_grad())")
             with torch.no_grad():
                 return self.call(model, args, kwargs)
-        if torch.is_autocast_enabled(self.program.verified.device) or torch._C._is_tracing():
-            raise Unverified("autocast or tracing is on")
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(self.program.verified.device):
+            raise Unverified("autocast is on")
+        if torch._C._is_tracing():
+            raise Unverified("it is being traced")
         if kwargs or [torch.get_default_dtype(), *map(outline, args)] != self.accepted:
             args = self._accept(args, kwargs)
         if self.made_in_inference and not torch.is_inference_mode_enabled():

@@ -19,8 +19,9 @@ def outline(value: Any) -> object:
     kind = type(value)
     if kind in _PLAIN_TENSORS:
         try:
-            lazy = value.is_conj() or value.is_neg()
-            return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % _ALIGNMENT, lazy
+            dtype = value.dtype
+            conjugated = dtype.is_complex and value.is_conj()
+            return value.shape, value.stride(), dtype, value.device, value.data_ptr() % _ALIGNMENT, conjugated
         except RuntimeError:  # Sparse, nested, or inside vmap.
             return None
     if kind in _SCALARS:
@@ -88,7 +89,7 @@ def _is_aligned(program: Program, name: str, tensor: Tensor) -> bool:
 
 
 def _difference(value: Any, layout: Layout, device: torch.device) -> str | None:
-    if type(value) not in _PLAIN_TENSORS or outline(value) is None or value.is_conj() or value.is_neg():
+    if type(value) not in _PLAIN_TENSORS or outline(value) is None or value.is_conj():
         return "is not a plain tensor"
     if value.device != device:
         return f"is on {value.device}, not {device}"

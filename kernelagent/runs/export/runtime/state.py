@@ -1,7 +1,6 @@
 """Is the model as it was verified, and has it changed since the candidate was made from it?"""
 
 import itertools
-import operator
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from kernelagent.runs.export.runtime.inputs import tensor_difference
 from kernelagent.sandbox.worker.weights import gather
 
 _SETTINGS = (int, float, str, tuple)
-_version_of = operator.attrgetter("_version")
 
 
 def blueprint(model: nn.Module) -> dict[str, object]:
@@ -51,34 +49,29 @@ def weight_devices(model: nn.Module) -> list[torch.device]:
 
 
 class Watch:
-    """Notices a replaced, moved or updated weight, module or setting. It runs on every call, so its loops are in C."""
+    """Notices a replaced, moved or updated weight, module or setting. It runs on every call."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._holders: list[Any] = []
-        self._keys: list[str] = []
-        self._counted: list[Any] = []
+        tables: list[Any] = []
         for module in model.modules():
-            members: list[Any] = [module._parameters, module._buffers, module._modules]
-            self._counted += [*members, module._forward_hooks, module._forward_pre_hooks]
-            attributes = [key for key, value in vars(module).items() if isinstance(value, (*_SETTINGS, Tensor))]
-            for holder, keys in [(vars(module), attributes), *((each, list(each.keys())) for each in members)]:
-                self._holders += [holder] * len(keys)
-                self._keys += keys
-        self._values = list(map(operator.getitem, self._holders, self._keys))
-        self.tensors = [value for value in self._values if isinstance(value, Tensor)]
-        self._placed = [x for x in self.tensors if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
-        self._versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
+            tables += [vars(module), module._parameters, module._buffers, module._modules]
+            tables += [] if module is model else [module._forward_hooks, module._forward_pre_hooks]
+        self.tensors = [value for table in tables for value in table.values() if isinstance(value, Tensor)]
+        self._tables = [table for table in tables if isinstance(table, dict)]
+        self._copies = [table.copy() for table in self._tables]
+        plain = [x for x in self.tensors if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
+        self._stamps = [(x, x.data_ptr(), None if x.is_inference() else x._version) for x in plain]
         # While the old memory is held, new memory cannot have its address.
-        self._held = [tensor.detach() for tensor in self._placed]
-        self._stamp = self._take_stamp()
+        self._held = [tensor.detach() for tensor in plain]
 
     def unchanged(self) -> bool:
         try:
-            same_objects = all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._values))
-        except KeyError:
+            # One loop in C, which looks no further at an object that is still the same one.
+            if self._tables != self._copies:
+                return False
+        except (RuntimeError, ValueError):  # Another tensor or array, which has no truth value.
             return False
-        return same_objects and self._take_stamp() == self._stamp
-
-    def _take_stamp(self) -> list[int]:
-        addresses, versions = map(Tensor.data_ptr, self._placed), map(_version_of, self._versioned)
-        return [sum(map(len, self._counted)), *addresses, *versions]
+        for tensor, address, version in self._stamps:
+            if tensor.data_ptr() != address or (version is not None and tensor._version != version):
+                return False
+        return True

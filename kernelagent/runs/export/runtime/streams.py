@@ -8,8 +8,8 @@ from torch import Tensor
 
 
 def on_default_stream(index: int) -> bool:
-    # The public way to the current stream builds an object, and takes longer than the whole guard.
-    return torch.cuda.current_device() == index and not torch._C._cuda_getCurrentRawStream(index)
+    # This runs on every call, and the public way to the current stream builds an object each time.
+    return torch._C._cuda_getDevice() == index and not torch._C._cuda_getCurrentRawStream(index)
 
 
 @contextlib.contextmanager
