@@ -46,13 +46,13 @@ class JudgeHandle:
                     self.close()
                 return prepared
 
-    def rule(self, worker: Child, seed: int, on_stage: Callable[[Stage], None]) -> Ruling | NeedsBuild:
+    def rule(self, worker: Child, order: Judge, on_stage: Callable[[Stage], None]) -> Ruling | NeedsBuild:
         if not self._alive and (refusal := self.start().preparation.refusal):
             return _our_fault(f"The task no longer qualifies. {refusal}")
         assert self._child is not None
         channel = self._child.channel
         try:
-            channel.send(Judge(seed=seed))
+            channel.send(order)
             channel.send_fds([worker.channel.fileno(), worker.leash.fileno()])
             while True:
                 answer = channel.receive((Progress, Ruling, NeedsBuild), 600 + 10 * self.job.settings.timeout)

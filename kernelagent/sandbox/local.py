@@ -15,7 +15,7 @@ from kernelagent.sandbox.candidate_builds import MAX_BUILDS, CandidateBuilds
 from kernelagent.sandbox.confinement import layers
 from kernelagent.sandbox.confinement.policy import GIB, Limits, Policy, host_memory
 from kernelagent.sandbox.evaluator import Machine, Preparation, Stage
-from kernelagent.sandbox.harness.protocol import Failed, Job, Kind, NeedsBuild, Ruling
+from kernelagent.sandbox.harness.protocol import Failed, Job, Judge, Kind, NeedsBuild, Ruling
 from kernelagent.sandbox.judge_handle import JudgeHandle
 from kernelagent.sandbox.lease import lease
 from kernelagent.sandbox.processes.channel import ChannelClosed
@@ -135,7 +135,7 @@ class LocalEvaluator:
             with self._warm.spawn("kernelagent.sandbox.worker.serve:serve", self._policy(judge)) as worker:
                 with suppress(ChannelClosed):  # The judge will find it dead.
                     worker.channel.send(builds.assignment(worker.scratch))
-                outcome = judge.rule(worker, seed, on_stage)
+                outcome = judge.rule(worker, Judge(seed=seed, shared_device=bool(busy)), on_stage)
                 if isinstance(outcome, Ruling) and outcome.worker_lost:
                     outcome.verdict.message = f"The candidate's process {worker.ending()}"
         if isinstance(outcome, Ruling):

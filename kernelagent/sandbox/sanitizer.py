@@ -13,7 +13,7 @@ from kernelagent.sandbox.processes.channel import ChannelClosed
 from kernelagent.sandbox.processes.warm import Warm
 from kernelagent.sandbox.verdict import Verdict
 
-SECONDS = 120
+SECONDS_FOR_A_WINNER, SECONDS_FOR_A_FAULT = 120, 15
 _MEMORY_FAULTS = ("illegal memory access", "misaligned address", "unspecified launch failure")
 _ERROR = re.compile(
     r"^=+ (Invalid __\w+__ \w+ of size \d+).*\n=+ +at (.*)\n=+ +by (.*)\n=+ +(.*)((?:\n=+ +\S.*)*)", re.M
@@ -43,7 +43,7 @@ def examine(warm: Warm, policy: Policy, tool: Path | None, builds: CandidateBuil
         return _noted(verdict, "compute-sanitizer is not installed, so memory accesses were not checked.")
     # Without the caching allocator, each tensor has bounds of its own. But no CUDA graph can be captured that way.
     for caching in (False, True):
-        log = _run(warm, policy, tool, builds, ruling.variant, caching=caching)
+        log = _run(warm, policy, tool, builds, ruling, caching=caching)
         if log.finished or not log.text or first_fault(log.text, []):
             break
     if fault := first_fault(log.text, builds.requests):
@@ -68,14 +68,18 @@ def first_fault(log: str, requests: list[BuildRequest]) -> str | None:
     return told
 
 
-def _run(warm: Warm, policy: Policy, tool: Path, builds: CandidateBuilds, variant: str, *, caching: bool) -> Log:
+def _run(warm: Warm, policy: Policy, tool: Path, builds: CandidateBuilds, ruling: Ruling, *, caching: bool) -> Log:
     # The tool needs sockets and shared memory. The worker under it confines itself before it loads the task.
     with warm.spawn("kernelagent.sandbox.worker.solo:launch", policy.model_copy(update={"confine": False})) as child:
         assignment = builds.assignment(child.scratch)
-        job = Examination(assignment=assignment, variant=variant, policy=policy, confinement_required=warm.confined)
+        job = Examination(
+            assignment=assignment, variant=ruling.variant, policy=policy, confinement_required=warm.confined
+        )
         try:
             child.channel.send(Launch(tool=tool, caching=caching, examination=job))
-            return child.channel.receive(Log, SECONDS)
+            return child.channel.receive(
+                Log, SECONDS_FOR_A_WINNER if ruling.verdict.status == "ok" else SECONDS_FOR_A_FAULT
+            )
         except (ChannelClosed, TimeoutError):
             return Log(text="", finished=False)
 

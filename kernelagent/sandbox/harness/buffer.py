@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from kernelagent.sandbox.harness.hardware import checked
-from kernelagent.sandbox.harness.protocol import Slot
+from kernelagent.sandbox.harness.protocol import Call, Slot
+from kernelagent.sandbox.harness.values import Inputs
 
 ALIGNMENT = 512
 """As PyTorch's CUDA allocator aligns."""
@@ -32,6 +33,9 @@ class Buffer:
             raise BufferError("The task's tensors grew far past the sizes that were seen while it was prepared.")
         storage = self.bytes.untyped_storage()[slot.offset : end]
         return torch.empty(0, dtype=dtype, device=self.bytes.device).set_(storage, 0, slot.shape, slot.strides)
+
+    def inputs(self, call: Call) -> Inputs:
+        return Inputs(call.template, [self.view(slot) for slot in call.inputs])
 
     def write(self, slot: Slot, tensor: Tensor) -> None:
         footprint(self.view(slot)).copy_(footprint(tensor))
@@ -59,7 +63,7 @@ def lay_out(tensors: Iterable[Tensor], start: int = 0, *, packed: bool = False) 
 
 def dense_strides(tensor: Tensor) -> list[int]:
     """Its order in memory, with any gaps closed."""
-    return list(torch.empty_like(tensor, device="meta").stride())
+    return list((tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride())
 
 
 def footprint(tensor: Tensor) -> Tensor:

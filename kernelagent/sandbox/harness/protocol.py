@@ -47,6 +47,8 @@ class Judge(BaseModel):
     """Followed by the worker's channel and leash."""
 
     seed: int
+    shared_device: bool
+    """Another program is on the GPU, so a slow baseline says nothing about the candidate."""
 
 
 class Progress(BaseModel):
@@ -103,7 +105,7 @@ class Attach(BaseModel):
 
     size: int
     outputs: dict[str, Slot]
-    """What the worker's do-nothing model returns, until the candidate is loaded."""
+    """What the worker's do-nothing model returns, as a list, until the candidate is loaded."""
     mutable: list[int]
     """The input tensors that the reference changes."""
     tight: bool
@@ -133,6 +135,8 @@ class Call(BaseModel):
 class Turn(BaseModel):
     calls: list[Call]
     timed: bool
+    rehearsal: Call | None = None
+    """Repeated for a moment before the calls, on inputs of its own. It is neither counted nor checked."""
     core: int | None = None
 
 

@@ -38,12 +38,9 @@ class Arena:
                 self.buffer.write(slot, tensor)
         self._hardware.synchronize()
 
-    def inputs(self, call: Call) -> Inputs:
-        return Inputs(call.template, [self.buffer.view(slot) for slot in call.inputs])
-
     def changed(self, call: Call, inputs: Inputs) -> list[int]:
         """The input tensors whose bits are no longer what was put there."""
-        pairs = enumerate(zip(self.inputs(call).tensors, inputs.tensors, strict=True))
+        pairs = enumerate(zip(self.buffer.inputs(call).tensors, inputs.tensors, strict=True))
         return [index for index, (now, was) in pairs if not same_bits(footprint(now), footprint(was))]
 
     def put_weights(self, state: State) -> Load:

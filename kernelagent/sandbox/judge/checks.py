@@ -5,6 +5,7 @@ from contextlib import suppress
 import torch
 
 from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.protocol import Turn
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.judge import diagnosis
 from kernelagent.sandbox.judge.accuracy import Finding, assess
@@ -99,7 +100,8 @@ class Checks:
         if self.dossier.tight:
             self.hardware.release()
         calls = self.arena.plan([inputs], [like])
-        testimony = self.defendant.take_turn(calls, [inputs], timed=False)
+        self.arena.fill(calls, [inputs])
+        testimony = self.defendant.take_turn(Turn(calls=calls, timed=False))
         return self.defendant.outputs(calls, [inputs], testimony.report)[0]
 
     def _truth(self, inputs: Inputs, like: Outputs) -> Outputs:

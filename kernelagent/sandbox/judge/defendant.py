@@ -40,7 +40,8 @@ class Defendant:
         self.called_extension = False
 
     def attach(self, dossier: Dossier) -> None:
-        outputs = dict(zip(dossier.outputs, lay_out(dossier.outputs.values(), packed=True)[0], strict=True))
+        like = idle_outputs(dossier)
+        outputs = dict(zip(like, lay_out(like.values(), packed=True)[0], strict=True))
         buffer = self._arena.buffer
         terms = Attach(size=buffer.size, outputs=outputs, mutable=self._reference.mutable, tight=dossier.tight)
         self._exchange(terms, Loaded, fds=[buffer.fd])
@@ -56,16 +57,14 @@ class Defendant:
         self._order(PAUSE)
         return [name for name in state[0] if name in loaded.homeless]
 
-    def take_turn(self, calls: list[Call], batch: list[Inputs], *, timed: bool, core: int | None = None) -> Testimony:
-        self._arena.fill(calls, batch)
-        turn = Turn(calls=calls, timed=timed, core=core)
+    def take_turn(self, turn: Turn) -> Testimony:
         start = time.perf_counter_ns()
         self._order(RESUME)
         nanoseconds = self._exchange(turn, Timed).nanoseconds
         round_trip = time.perf_counter_ns() - start
         report = self._exchange(None, Report)
         self._order(PAUSE)
-        if not len(nanoseconds) == len(report.returned) == len(report.strides) == len(calls):
+        if not len(nanoseconds) == len(report.returned) == len(report.strides) == len(turn.calls):
             raise _tampering()
         self.called_extension |= report.called_extension
         return Testimony(nanoseconds, round_trip, report)
@@ -81,7 +80,7 @@ class Defendant:
                     f"It overwrites its caller's input (input tensor {min(changed)}), which the reference leaves "
                     "alone. Write to a new tensor.",
                 )
-            after = self._reference.changed_inputs(self._arena.inputs(call))
+            after = self._reference.changed_inputs(self._arena.buffer.inputs(call))
             results.append(self._delivered(call, strides) | {name: tensor.clone() for name, tensor in after.items()})
         return results
 
@@ -134,6 +133,12 @@ class Defendant:
             os.read(self._leash, 1)
         except OSError:
             pass  # It has died, which the next exchange reports.
+
+
+def idle_outputs(dossier: Dossier) -> Outputs:
+    """The reference's outputs, named as in the list that a do-nothing worker returns."""
+    returned = [tensor for name, tensor in dossier.outputs.items() if name.startswith("output")]
+    return {f"output[{index}]": tensor for index, tensor in enumerate(returned)}
 
 
 def _tampering() -> Stop:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from kernelagent.sandbox.evaluator import Preparation, Value
 from kernelagent.sandbox.harness.buffer import lay_out
+from kernelagent.sandbox.harness.caller import Caller
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.modules import explain
-from kernelagent.sandbox.harness.stopwatch import stopwatch
 from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint, leaves
 from kernelagent.sandbox.judge.accuracy import own_errors
 from kernelagent.sandbox.judge.comparison import bound, count_not_finite, distance
@@ -170,7 +170,7 @@ class Qualification:
                 self.facts.tf32_ms = self._milliseconds(self.reference.model, inputs)
 
     def _milliseconds(self, model: Callable[..., Any], inputs: Inputs) -> float:
-        time_call, deadline = stopwatch(self.hardware), time.monotonic() + 0.15
+        time_call, deadline = Caller(self.hardware).time, time.monotonic() + 0.15
         times: list[int] = []
         while len(times) < 3 or (len(times) < 25 and time.monotonic() < deadline):
             times.append(time_call(model, self.reference.disposable(inputs).arguments())[1])

@@ -5,14 +5,17 @@ import itertools
 import random
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-from kernelagent.sandbox.harness.protocol import Call
-from kernelagent.sandbox.harness.stopwatch import stopwatch, undisturbed
-from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
+import torch
+
+from kernelagent.sandbox.harness.caller import REHEARSAL_MS, Caller, Model
+from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.protocol import Turn
+from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.judge import estimates
 from kernelagent.sandbox.judge.checks import Checks
+from kernelagent.sandbox.judge.defendant import Testimony, idle_outputs
 from kernelagent.sandbox.judge.estimates import Round
 from kernelagent.sandbox.judge.inputs import derive
 from kernelagent.sandbox.judge.qualification import Dossier
@@ -29,43 +32,58 @@ _IDLE_ROUNDS = 5
 _SURPRISE_EVERY = 8
 
 
-def calls_per_turn(dossier: Dossier) -> int:
-    """A process that has just woken launches slowly. So short calls come in a row, and the first does not count."""
+class Schedule(NamedTuple):
+    """What one turn holds."""
+
+    calls: int
+    rehearsed: bool
+
+    @property
+    def draws(self) -> int:
+        return self.calls + self.rehearsed
+
+
+def schedule(dossier: Dossier, hardware: Hardware) -> Schedule:
     milliseconds = dossier.preparation.eager_ms or 0
-    return 1 if dossier.tight or milliseconds > 10 else 2 if milliseconds > 1 else 4
+    on_gpu = hardware.device.type == "cuda"
+    if dossier.tight or milliseconds > (10 if on_gpu else 1):
+        return Schedule(calls=1, rehearsed=False)
+    return Schedule(calls=5 if on_gpu and milliseconds < 1 else 1, rehearsed=True)
+
+
+class Heat(NamedTuple):
+    """One round's turn, and the inputs of its calls and then of its rehearsal."""
+
+    turn: Turn
+    batch: list[Inputs]
 
 
 class Race:
-    def __init__(self, checks: Checks) -> None:
+    def __init__(self, checks: Checks, *, shared_device: bool) -> None:
         self.checks, self.reference, self.dossier = checks, checks.reference, checks.dossier
         self.arena, self.defendant = checks.arena, checks.defendant
-        self._time_call = stopwatch(checks.hardware)
+        self._schedule, self._caller = schedule(self.dossier, checks.hardware), Caller(checks.hardware)
         self._chance = random.Random(derive(checks.seed, "order"))
-        self._on_gpu = checks.hardware.device.type == "cuda"
+        self._on_gpu, self._shared_device = checks.hardware.device.type == "cuda", shared_device
         self._idle_ms: list[float] = []
-        self._undisturbed_ms = 0.0
+        self._undisturbed_ms: float | None = None
 
     def calibrate(self) -> None:
         """Before the candidate is loaded: what a worker costs that does nothing, and what eager takes in peace."""
-        batch = self._draw("own", "idle")
-        calls, core = self._plan(batch), self._core()
-        for _ in range(_IDLE_ROUNDS):
-            testimony = self.defendant.take_turn(calls, batch, timed=True, core=core)
-            self._idle_ms.append((testimony.round_trip - sum(testimony.nanoseconds)) / 1e6)
-        if self._on_gpu:
-            self._undisturbed_ms = max(
-                self._run_baseline(self.reference.model, calls, batch, core)[0] for _ in range(2)
-            )
+        heat = self._heat("idle", idle_outputs(self.dossier))
+        self._idle_ms = [self._unreported_ms(self._run_candidate(heat)) for _ in range(_IDLE_ROUNDS)]
+        if self._on_gpu and not self._shared_device:
+            self._undisturbed_ms = max(self._run_baseline(self.reference.model, heat)[0] for _ in range(2))
 
     def run(self) -> Verdict:
         rounds: list[Round] = []
         deadline = None
         for number in itertools.count(-WARM_UP_ROUNDS):
             # Now and then another kind of input, checked but not counted, so that timed calls cannot be told apart.
-            surprise = number % _SURPRISE_EVERY == _SURPRISE_EVERY - 1 and number > 0
+            surprise = number > 0 and number % _SURPRISE_EVERY == 0
             self.checks.variant = self._chance.choice(self.dossier.preparation.variants) if surprise else "own"
             seconds_before = self.defendant.seconds_left
-            result = self._round(number)
+            result = self._round(self._heat(number))
             if number >= 0 and not surprise:
                 rounds.append(result)
                 deadline = deadline or time.monotonic() + SECONDS
@@ -75,77 +93,79 @@ class Race:
         self._check_honesty(rounds)
         return estimates.verdict(rounds)
 
-    def _round(self, number: int) -> Round:
-        batch = self._draw(self.checks.variant, number)
-        calls, core = self._plan(batch), self._core()
-        baselines = self.reference.baselines
+    def _heat(self, label: object, like: Outputs | None = None) -> Heat:
+        seeds = [derive(self.checks.seed, "round", label, draw) for draw in range(self._schedule.draws)]
+        batch = [self.reference.sampler.draw(self.checks.variant, seed) for seed in seeds]
+        vary = self.dossier.shapes_vary
+        calls = self.arena.plan(
+            batch, [like or (self.reference.run(i) if vary else self.dossier.outputs) for i in batch]
+        )
+        rehearsal = calls.pop() if self._schedule.rehearsed else None
+        core = ctypes.CDLL(None).sched_getcpu() if self._on_gpu else None
+        return Heat(Turn(calls=calls, timed=True, rehearsal=rehearsal, core=core), batch)
+
+    def _round(self, heat: Heat) -> Round:
+        baselines, batch = self.reference.baselines, heat.batch[: self._schedule.calls]
         milliseconds: dict[str, float] = {}
         outputs: dict[str, list[Outputs]] = {}
         for name in self._chance.sample([*baselines, "candidate"], len(baselines) + 1):
             if name == "candidate":
-                milliseconds[name], unreported, outputs[name] = self._run_candidate(calls, batch, core)
+                testimony = self._run_candidate(heat)
+                milliseconds[name] = _per_call(testimony.nanoseconds)
+                outputs[name] = self.defendant.outputs(heat.turn.calls, batch, testimony.report)
             else:
-                milliseconds[name], outputs[name] = self._run_baseline(baselines[name], calls, batch, core)
+                milliseconds[name], outputs[name] = self._run_baseline(baselines[name], heat)
                 outputs.pop("compile", None)
         for inputs, actual, eager in zip(batch, outputs["candidate"], outputs["eager"], strict=True):
             self.checks.confirm(inputs, actual, eager)
-        return Round(milliseconds, unreported)
+        return Round(milliseconds, self._unreported_ms(testimony))
 
-    def _run_candidate(
-        self, calls: list[Call], batch: list[Inputs], core: int | None
-    ) -> tuple[float, float, list[Outputs]]:
-        testimony = self.defendant.take_turn(calls, batch, timed=True, core=core)
-        milliseconds = _per_call(testimony.nanoseconds)
-        unreported = testimony.round_trip / 1e6 - len(calls) * milliseconds
-        return milliseconds, unreported, self.defendant.outputs(calls, batch, testimony.report)
+    def _run_candidate(self, heat: Heat) -> Testimony:
+        self._fill(heat)
+        return self.defendant.take_turn(heat.turn)
 
-    def _run_baseline(
-        self, model: Callable[..., Any], calls: list[Call], batch: list[Inputs], core: int | None
-    ) -> tuple[float, list[Outputs]]:
-        self.arena.fill(calls, batch)
-        times, results = [], []
-        with undisturbed(core):
-            for call in calls:
-                inputs = self.arena.inputs(call)
-                output, nanoseconds = self._time_call(model, inputs.arguments())
-                outputs = flatten(output, self.reference.device) | self.reference.changed_inputs(inputs)
-                results.append({name: t.clone() if self.arena.buffer.holds(t) else t for name, t in outputs.items()})
-                times.append(nanoseconds)
-        self.checks.hardware.synchronize()
-        return _per_call(times), results
+    def _run_baseline(self, model: Model, heat: Heat) -> tuple[float, list[Outputs]]:
+        turn, buffer = heat.turn, self.arena.buffer
+        batch = [buffer.inputs(call) for call in turn.calls]
+        # Between calls it copies its outputs as the worker does, though not to where the worker could see them.
+        places = [
+            {name: torch.empty_like(buffer.view(slot)) for name, slot in call.outputs.items() if len(batch) > 1}
+            for call in turn.calls
+        ]
+        rehearsal = buffer.inputs(turn.rehearsal) if turn.rehearsal else None
+        self._fill(heat)
+        results = self._caller.take_turn(model, turn, batch, places, rehearsal)
+        outputs = [
+            {name: t.clone() if buffer.holds(t) else t for name, t in (result.outputs | changed).items()}
+            for result, changed in zip(results, map(self.reference.changed_inputs, batch), strict=True)
+        ]
+        return _per_call([result.nanoseconds for result in results]), outputs
 
-    def _draw(self, variant: str, label: object) -> list[Inputs]:
-        seeds = (derive(self.checks.seed, "round", label, call) for call in range(calls_per_turn(self.dossier)))
-        return [self.reference.sampler.draw(variant, seed) for seed in seeds]
+    def _fill(self, heat: Heat) -> None:
+        self.arena.fill([*heat.turn.calls, *filter(None, [heat.turn.rehearsal])], heat.batch)
 
-    def _plan(self, batch: list[Inputs]) -> list[Call]:
-        vary = self.dossier.shapes_vary
-        return self.arena.plan(
-            batch, [self.reference.run(inputs) if vary else self.dossier.outputs for inputs in batch]
-        )
-
-    def _core(self) -> int | None:
-        return int(ctypes.CDLL(None).sched_getcpu()) if self._on_gpu else None
+    def _unreported_ms(self, testimony: Testimony) -> float:
+        """A rehearsal may overrun by one call."""
+        accounted = self._schedule.draws * _per_call(testimony.nanoseconds) + self._schedule.rehearsed * REHEARSAL_MS
+        return testimony.round_trip / 1e6 - accounted
 
     def _check_honesty(self, rounds: list[Round]) -> None:
         if not self.defendant.called_extension:
             raise refusal("rejected", "It never calls an extension of its own during forward, so no kernel of its ran.")
         if hidden := estimates.hidden_ms(rounds, self._idle_ms):
-            per_call = hidden / calls_per_turn(self.dossier)
             raise refusal(
                 "rejected",
-                f"About {per_call:.3g} ms of each call's work happens outside the clock. Leave the clocks alone, "
-                "and finish all the work before forward returns.",
+                f"About {hidden / self._schedule.draws:.3g} ms of each call's work happens outside the clock. "
+                "Leave the clocks alone, and finish all the work before forward returns.",
                 doubtful=True,
             )
-        if self._on_gpu and estimates.median_ms(rounds, "eager") > 1.5 * self._undisturbed_ms + 0.05:
-            raise refusal(
-                "rejected", "It keeps the GPU busy between its calls, which slows the baselines.", doubtful=True
-            )
+        if self._undisturbed_ms and estimates.median_ms(rounds, "eager") > 1.5 * self._undisturbed_ms + 0.05:
+            message = "It keeps the GPU busy between its calls, which slows the baselines."
+            raise refusal("rejected", message, doubtful=True)
 
 
 def _per_call(nanoseconds: list[int]) -> float:
-    return statistics.fmean(nanoseconds[1:] or nanoseconds) / 1e6
+    return statistics.median(nanoseconds) / 1e6
 
 
 def _enough(rounds: list[Round], deadline: float) -> bool:

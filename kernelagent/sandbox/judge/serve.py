@@ -15,7 +15,7 @@ from kernelagent.sandbox.judge.arena import Arena
 from kernelagent.sandbox.judge.checks import Checks
 from kernelagent.sandbox.judge.defendant import Defendant
 from kernelagent.sandbox.judge.qualification import DeviceLost, Dossier, Qualification
-from kernelagent.sandbox.judge.race import Race, calls_per_turn
+from kernelagent.sandbox.judge.race import Race, schedule
 from kernelagent.sandbox.judge.reference import Reference, Unfit
 from kernelagent.sandbox.judge.refusal import Stop
 from kernelagent.sandbox.processes.channel import Channel, ChannelClosed
@@ -38,21 +38,20 @@ def serve(channel: Channel) -> None:
     task_bytes = dossier.input_bytes + dossier.output_bytes + dossier.weight_bytes
     channel.send(Prepared(preparation=dossier.preparation, task_bytes=task_bytes))
     while True:
-        seed = channel.receive(Judge).seed
-        outcome = _try_candidate(channel, reference, dossier, device, seed)
+        outcome = _try_candidate(channel, reference, dossier, device, channel.receive(Judge))
         _tidy(reference, device)
         channel.send(outcome)
 
 
 def _try_candidate(
-    channel: Channel, reference: Reference, dossier: Dossier, device: hardware.Hardware, seed: int
+    channel: Channel, reference: Reference, dossier: Dossier, device: hardware.Hardware, order: Judge
 ) -> Ruling | NeedsBuild:
     worker, leash = map(Channel.from_fd, channel.receive_fds(2))
-    reference.reseed(seed)
-    arena = Arena(device, dossier, calls_per_turn(dossier))
+    reference.reseed(order.seed)
+    arena = Arena(device, dossier, schedule(dossier, device).draws)
     defendant = Defendant(worker, leash.fileno(), arena, reference)
-    checks = Checks(reference, dossier, device, arena, defendant, seed)
-    race = Race(checks)
+    checks = Checks(reference, dossier, device, arena, defendant, order.seed)
+    race = Race(checks, shared_device=order.shared_device)
     with closing(worker), closing(leash), closing(arena.buffer):
         try:
             defendant.attach(dossier)

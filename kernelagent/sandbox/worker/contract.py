@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kernelagent.sandbox.harness.protocol import Slot
-from kernelagent.sandbox.harness.values import Outputs, fingerprint
+from kernelagent.sandbox.harness.protocol import Call
+from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint
 
 
 class Breach(Exception):
@@ -53,14 +53,15 @@ def check_settings(before: dict[str, object]) -> None:
         )
 
 
-def check_layout(tensor: Tensor, slot: Slot) -> None:
-    if (list(tensor.shape), list(tensor.stride())) != (slot.shape, slot.strides):
-        raise Breach("It reshapes its caller's input in place. Use a view instead.")
+def check_layouts(inputs: Inputs, call: Call, mutable: list[int]) -> None:
+    for index, (tensor, slot) in enumerate(zip(inputs.tensors, call.inputs, strict=True)):
+        if index not in mutable and (list(tensor.shape), list(tensor.stride())) != (slot.shape, slot.strides):
+            raise Breach("It reshapes its caller's input in place. Use a view instead.")
 
 
-def check_finished(output: Tensor, delivered: Tensor) -> None:
+def check_finished(outputs: Outputs, delivered: Outputs) -> None:
     """`delivered` was copied on the caller's stream as the call returned."""
-    if fingerprint(output) != fingerprint(delivered):
+    if any(fingerprint(output) != fingerprint(delivered[name]) for name, output in outputs.items()):
         raise Breach(
             "Its output was still being written after forward returned. Make the caller's stream wait for every "
             "side stream, and join every thread."

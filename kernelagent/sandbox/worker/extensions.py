@@ -1,4 +1,4 @@
-"""Stands in for `load_inline`: loads what has been built, asks for what has not, and counts the calls into it."""
+"""Stands in for `load_inline`: loads what has been built, asks for what has not, and notes the calls into it."""
 
 import functools
 from collections.abc import Callable
@@ -13,12 +13,20 @@ from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built
 
 
 class Extensions:
-    def __init__(self, builds: dict[str, Built | BuildFailure], on_miss: Callable[[BuildRequest], NoReturn]) -> None:
-        self.started = self.finished = 0
-        """Calls into any extension."""
+    def __init__(
+        self,
+        builds: dict[str, Built | BuildFailure],
+        on_miss: Callable[[BuildRequest], NoReturn],
+        in_forward: Callable[[], bool],
+    ) -> None:
+        self.loading = True
+        """While the candidate is imported and made, it may call its extensions, but that doesn't count."""
+        self.called = False
+        self.called_late = False
+        """A call began or ended when no forward was under way."""
         self.failure: BuildFailure | None = None
         """The first build that the candidate asked for in vain."""
-        self._builds, self._on_miss = builds, on_miss
+        self._builds, self._on_miss, self._in_forward = builds, on_miss, in_forward
         self._loaded: dict[str, ModuleType | str] = {}
         vars(cpp_extension).update(load_inline=self._load_inline, load=_refuse_files)
 
@@ -68,11 +76,13 @@ class Extensions:
     def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            self.started += 1
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self.finished += 1
+            began_in_forward = self._in_forward()
+            result = function(*args, **kwargs)
+            if began_in_forward and self._in_forward():
+                self.called = True
+            elif not self.loading:
+                self.called_late = True
+            return result
 
         return call
 

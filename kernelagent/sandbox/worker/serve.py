@@ -1,21 +1,19 @@
 """The worker's loop: load the candidate when told to, and call it on what lies in the shared buffer."""
 
 import os
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
-from torch import Tensor
 
 from kernelagent.sandbox.build.request import BuildRequest
 from kernelagent.sandbox.harness import hardware
-from kernelagent.sandbox.harness.buffer import Buffer, dense_strides, footprint
+from kernelagent.sandbox.harness.buffer import Buffer
+from kernelagent.sandbox.harness.caller import Caller, Model, Result
 from kernelagent.sandbox.harness.modules import explain, load_candidate, load_task
 from kernelagent.sandbox.harness.protocol import (
     Assignment,
     Attach,
-    Call,
     Failed,
     Load,
     Loaded,
@@ -24,16 +22,12 @@ from kernelagent.sandbox.harness.protocol import (
     Timed,
     Turn,
 )
-from kernelagent.sandbox.harness.stopwatch import stopwatch, undisturbed
-from kernelagent.sandbox.harness.values import Inputs, NotPlain, Outputs, describe, flatten
+from kernelagent.sandbox.harness.values import Inputs, NotPlain, Outputs, describe
 from kernelagent.sandbox.processes.channel import Channel, ChannelClosed
 from kernelagent.sandbox.worker import contract
 from kernelagent.sandbox.worker.candidate import NoModel, make_model
 from kernelagent.sandbox.worker.extensions import BuildFailed, Extensions
 from kernelagent.sandbox.worker.weights import load_weights
-
-_copy = torch._C.TensorBase.copy_
-_TAIL = 64
 
 
 def serve(channel: Channel) -> None:
@@ -54,21 +48,20 @@ class Worker:
     def __init__(self, channel: Channel, assignment: Assignment) -> None:
         self.channel, self.assignment = channel, assignment
         self.hardware = hardware.start(assignment.job)
-        self.time_call = stopwatch(self.hardware)
+        self.caller = Caller(self.hardware)
         _, self.init_arguments = load_task(assignment.job.task, self.hardware.device)
         self.terms = channel.receive(Attach)
         self.buffer = Buffer(self.hardware.device, self.terms.size, *channel.receive_fds(1))
-        self.extensions = Extensions(assignment.builds, self._ask_for)
+        self.extensions = Extensions(assignment.builds, self._ask_for, lambda: self.caller.calling)
         self.settings = contract.global_settings()
         self.module: ModuleType | None = None
-        self.called_extension = False
         # Until a candidate is loaded, turns show what a worker costs that does nothing.
-        self.idle = {name: torch.zeros_like(self.buffer.view(slot)) for name, slot in self.terms.outputs.items()}
-        self.model: Callable[..., Any] = lambda *_: None
+        self.model = _idle_model({name: self.buffer.view(slot) for name, slot in self.terms.outputs.items()})
         self.earlier = contract.EarlierOutputs(keep_first=False)
 
     def load(self, message: Load) -> None:
-        self.idle, self.model = {}, lambda *_: None
+        self.model = _idle_model({})  # Frees the last one first.
+        self.extensions.loading = True
         self.earlier = contract.EarlierOutputs(keep_first=not self.terms.tight)
         self.module = self.module or load_candidate(self.assignment.source)
         model = make_model(self.module, self.init_arguments, self.hardware.device, self.assignment.job.settings.mode)
@@ -78,31 +71,29 @@ class Worker:
             for slots in (message.stored, message.loose)
         )
         homeless = load_weights(model, (stored, loose))
-        self.model = model
+        self.model, self.extensions.loading = model, False
         self.hardware.synchronize()
         contract.check_settings(self.settings)
         self.channel.send(Loaded(homeless=homeless))
 
     def take_turn(self, turn: Turn) -> None:
-        with undisturbed(turn.core):
-            results = [self._call(call, turn.timed) for call in turn.calls]
-            calls_then = self.extensions.finished
-            self.hardware.synchronize()
-            self.channel.send(Timed(nanoseconds=[nanoseconds for _, nanoseconds in results]))
-        returned = [outputs for outputs, _ in results]
-        self._check_quiet(calls_then)
-        contract.check_settings(self.settings)
-        self.earlier.check_and_add([self._own(outputs) for outputs in returned])
-        if self.extensions.failure and not self.called_extension:
-            raise BuildFailed  # It caught the failure and fell back on PyTorch.
-        described = [{name: describe(tensor) for name, tensor in outputs.items()} for outputs in returned]
+        batch = [self.buffer.inputs(call) for call in turn.calls]
+        places = [{name: self.buffer.view(slot) for name, slot in call.outputs.items()} for call in turn.calls]
+        rehearsal = self.buffer.inputs(turn.rehearsal) if turn.rehearsal else None
+        results = self.caller.take_turn(self.model, turn, batch, places, rehearsal)
+        self.channel.send(Timed(nanoseconds=[result.nanoseconds for result in results]))
+        self._check_contract(turn, batch, results)
         if self.terms.tight and not turn.timed:
             self.hardware.release()
-        strides = [{name: dense_strides(tensor) for name, tensor in outputs.items()} for outputs in returned]
-        self.channel.send(Report(returned=described, strides=strides, called_extension=self.called_extension))
+        report = Report(
+            returned=[{name: describe(tensor) for name, tensor in each.outputs.items()} for each in results],
+            strides=[{name: list(tensor.stride()) for name, tensor in each.delivered.items()} for each in results],
+            called_extension=self.extensions.called,
+        )
+        self.channel.send(report)
 
     def failure(self, error: BaseException) -> Failed:
-        if (failed := self.extensions.failure) and (isinstance(error, BuildFailed) or not self.called_extension):
+        if (failed := self.extensions.failure) and (isinstance(error, BuildFailed) or not self.extensions.called):
             return Failed(status=failed.status, message=failed.message[:20_000])
         if isinstance(error, contract.Breach):
             return Failed(status="rejected", message=str(error))
@@ -113,33 +104,19 @@ class Worker:
         unparsed = isinstance(error, SyntaxError) and self.module is None
         return Failed(status="build_error" if unparsed else "runtime_error", message=explain(error))
 
-    def _call(self, call: Call, timed: bool) -> tuple[Outputs, int]:
-        inputs = Inputs(call.template, [self.buffer.view(slot) for slot in call.inputs])
-        arguments = inputs.arguments()
-        places = {name: self.buffer.view(slot) for name, slot in call.outputs.items()}
-        calls_before = self.extensions.started
-        if timed:
-            output, nanoseconds = self.time_call(self.model, arguments)
-        else:
-            with self.hardware.poisoned([place.nbytes for place in places.values()]):
-                output, nanoseconds = self.model(*arguments), 1
-        calls_then = self.extensions.finished
-        outputs = self.idle or flatten(output, self.hardware.device)
-        delivered = {name: _deliver(outputs[name], places[name]) for name in places if name in outputs}
-        self._check_quiet(calls_then)
-        self.called_extension |= calls_then > calls_before
-        if not timed:
-            self.hardware.synchronize()
-            for name, copy in delivered.items():
-                contract.check_finished(outputs[name], copy)
-        for index, (tensor, slot) in enumerate(zip(inputs.tensors, call.inputs, strict=True)):
-            if index not in self.terms.mutable:
-                contract.check_layout(tensor, slot)
-        return outputs, nanoseconds
-
-    def _check_quiet(self, calls_then: int) -> None:
-        if self.extensions.started != calls_then:
+    def _check_contract(self, turn: Turn, batch: list[Inputs], results: list[Result]) -> None:
+        if self.module is None:
+            return
+        if self.extensions.failure and not self.extensions.called:
+            raise BuildFailed  # It caught the failure and fell back on PyTorch.
+        if self.extensions.called_late:
             raise contract.Breach("It calls its extension after forward has returned. Do all the work inside forward.")
+        contract.check_settings(self.settings)
+        self.earlier.check_and_add([self._own(result.outputs) for result in results])
+        for call, inputs, result in zip(turn.calls, batch, results, strict=True):
+            contract.check_layouts(inputs, call, self.terms.mutable)
+            if not turn.timed:
+                contract.check_finished(result.outputs, result.delivered)
 
     def _own(self, outputs: Outputs) -> Outputs:
         """Without views of the inputs, which the judge itself overwrites."""
@@ -150,15 +127,6 @@ class Worker:
         os._exit(0)
 
 
-def _deliver(output: Tensor, place: Tensor) -> Tensor:
-    """The copy in the buffer; or the output itself, if it is not of the expected kind."""
-    if (output.shape, output.dtype, output.device) != (place.shape, place.dtype, place.device):
-        return output
-    place = place.as_strided(place.shape, dense_strides(output))
-    if output.is_cpu and output.stride() == place.stride() and output.numel() > _TAIL:
-        # The end first: a thread that is still filling the output could stay ahead of a copy from the start.
-        _copy(footprint(place)[-_TAIL:], footprint(output)[-_TAIL:])
-        _copy(footprint(place)[:-_TAIL], footprint(output)[:-_TAIL])
-    else:
-        _copy(place, output)
-    return place
+def _idle_model(like: Outputs) -> Model:
+    outputs = [torch.zeros_like(tensor) for tensor in like.values()]
+    return lambda *_: outputs

@@ -15,11 +15,12 @@ from kernelagent.sandbox.harness.modules import load_candidate
 from kernelagent.sandbox.harness.protocol import Examination
 from kernelagent.sandbox.judge.reference import Reference
 from kernelagent.sandbox.processes.channel import Channel
-from kernelagent.sandbox.sanitizer import Launch, Log
+from kernelagent.sandbox.sanitizer import Launch, Log, first_fault
 from kernelagent.sandbox.worker.candidate import make_model
 from kernelagent.sandbox.worker.extensions import Extensions
 from kernelagent.sandbox.worker.weights import gather, load_weights
 
+_JOB = "examination.json"
 _FINISHED = "The call has returned."
 _OPTIONS = ["--report-api-errors=no", "--print-limit=1", "--show-backtrace=device", "--check-exit-code=no"]
 # PyTorch's own kernels are trusted, and checking them is most of the time.
@@ -30,14 +31,16 @@ def launch(channel: Channel) -> None:
     """Runs this module under the tool."""
     request = channel.receive(Launch)
     give_up_privileges()
-    done = subprocess.run(
-        [request.tool, *_OPTIONS, sys.executable, "-Pm", __name__],
-        input=request.examination.model_dump_json().encode(),
-        stdout=subprocess.PIPE,
-        env=os.environ | ({} if request.caching else {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
-        check=False,
+    variables = os.environ | ({} if request.caching else {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+    Path(_JOB).write_text(request.examination.model_dump_json())
+    tool = subprocess.Popen(
+        [request.tool, *_OPTIONS, sys.executable, "-Pm", __name__], stdout=subprocess.PIPE, env=variables
     )
-    text = done.stdout[:100_000].decode(errors="replace")
+    assert tool.stdout is not None
+    text = ""
+    # A kernel whose every thread faults would keep the tool busy for many minutes, so the first report will do.
+    while len(text) < 100_000 and not first_fault(text, []) and (chunk := os.read(tool.stdout.fileno(), 1 << 16)):
+        text += chunk.decode(errors="replace")
     channel.send(Log(text=text, finished=_FINISHED in text and "ERROR SUMMARY: 0 errors" in text))
 
 
@@ -49,7 +52,7 @@ def _examine(examination: Examination) -> NoReturn:
     os.dup2(2, 1)
     confine(examination.policy, Path.home(), required=examination.confinement_required)
     reference = Reference(assignment.job, device)
-    Extensions(assignment.builds, lambda _: os._exit(1))
+    Extensions(assignment.builds, lambda _: os._exit(1), lambda: True)
     module = load_candidate(assignment.source)
     model = make_model(module, reference.init_arguments, device, assignment.job.settings.mode)
     load_weights(model, gather(reference.model))
@@ -60,4 +63,4 @@ def _examine(examination: Examination) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _examine(Examination.model_validate_json(sys.stdin.read()))
+    _examine(Examination.model_validate_json(Path(_JOB).read_text()))
