@@ -28,7 +28,8 @@ def main_file(request: BuildRequest) -> str:
     lines += [_entry(*export) for export in exports]
     lines += [
         "{}};",
-        f'static PyModuleDef kernelagent_module = {{PyModuleDef_HEAD_INIT, "{request.name}", 0, 0, kernelagent_methods}};',
+        "static PyModuleDef kernelagent_module =",
+        f'{{PyModuleDef_HEAD_INIT, "{request.name}", nullptr, 0, kernelagent_methods}};',
         "return PyModuleDef_Init(&kernelagent_module); }",
     ]
     return "\n".join(lines) + "\n"

@@ -54,7 +54,8 @@ class Builder:
         self.toolchain.require(cuda=self._capability is not None)
         if request.with_cuda and self.toolchain.nvcc is None:
             return BuildFailure(message="There is no CUDA here. Write C++ in cpp_sources, and leave out cuda_sources.")
-        key = self._key(request.digest, self._capability, stock, _digest_of(INCLUDE.parent))
+        tools = self.toolchain.model_dump_json(), os.environ.get("CC"), _digest_of(INCLUDE.parent)
+        key = _key(request.digest, self._capability, stock, tools)
         with _cache_errors():
             entry = self._libraries.find(key) or self._compile(request, key, stock)
             if isinstance(entry, BuildFailure):
@@ -96,7 +97,8 @@ class Builder:
 
     def _header(self, variant: tuple[str, ...]) -> Path | None:
         """None if g++ refuses the flags or the headers. A stock build will then say why, or work."""
-        key = self._key(variant, (INCLUDE / HEADER).read_text(), _digest_of(INCLUDE / "lean"))
+        tools = self.toolchain.model_dump_json(include={"cxx", "cxx_version", "torch_home", "torch_version"})
+        key = _key(variant, tools, (INCLUDE / HEADER).read_text(), _digest_of(INCLUDE / "lean"))
         with self._headers.lock(key):
             if folder := self._headers.find(key):
                 return folder
@@ -117,9 +119,9 @@ class Builder:
         with self._slots, self._warm.spawn(_COMPILER, Policy(read=[*readable, *programs])) as child:
             yield child
 
-    def _key(self, *parts: object) -> str:
-        text = repr((parts, self.toolchain.model_dump_json(), os.environ.get("CC"), sys.version, _processor()))
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(repr((parts, sys.version, _processor())).encode()).hexdigest()[:32]
 
 
 def _ask(child: Child, job: Job | HeaderJob, limit: float) -> Compiled | BuildFailure:
@@ -152,7 +154,10 @@ def _is_plain_file(path: Path) -> bool:
 
 def _copy(source: Path, target: Path) -> None:
     """A candidate's flags can run commands, so the source may turn into a link or a pipe at any moment."""
-    with open(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file, target.open("wb") as copy:
+    with (
+        os.fdopen(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file,
+        target.open("wb") as copy,
+    ):
         shutil.copyfileobj(file, copy)
         # A kill leaves no half of an entry, and neither should a power cut.
         copy.flush()

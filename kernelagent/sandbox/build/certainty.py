@@ -4,11 +4,13 @@ The fast path hides most of torch's headers, so an error of its own making must 
 errors should come back in seconds, so each kind has a rule for when the missing headers can't be the cause.
 """
 
+import itertools
 import re
-from pathlib import Path
+import threading
 
-from kernelagent.sandbox.build.commands import Commands, run
-from kernelagent.sandbox.build.diagnostics import Diagnostic
+from kernelagent.sandbox.build.commands import Commands, run, write
+from kernelagent.sandbox.build.diagnostics import MAX_ERRORS, Diagnostic
+from kernelagent.sandbox.build.names import Names, declared_in
 from kernelagent.sandbox.build.request import BuildRequest
 
 _UNDECLARED = [
@@ -26,6 +28,7 @@ _PLAIN = re.compile(
     r"expected (?!constructor|template-name|class-name|type-specifier|nested-name)|stray |unrecognized token"
     r"|re(declaration|definition) of|conflicting declaration|.*has already been (declared|defined)"
     r"|'(const )?class at::Tensor' has no member named|too (few|many) arguments (to|in) function"
+    r"|(cannot convert|invalid conversion from) '(const )?(at::Tensor|[\w ]+\*)'( \{.*\})? to '[\w ]+\*?'$"
 )
 """Mistakes of grammar, and others that no further declaration could mend."""
 _HEADERS_MATTER = re.compile(
@@ -33,115 +36,80 @@ _HEADERS_MATTER = re.compile(
     r"|constructor, destructor|template-name|class-name|type-specifier|nested-name|undefined|not declared|kernelagent"
     r"|\b(torch|at|c10)::(nn|autograd|jit)|initializer but incomplete|deduce|explicit type is missing|storage class"
 )
+_BACK_END = re.compile(r"ptxas|nvcc fatal +: Unsupported gpu architecture")
 _NVCC_ONLY = re.compile(r"half|bfloat|fp8|cuda::|\b(min|max|abs)\b", re.IGNORECASE)
 """What may mean something else to g++ than to nvcc."""
 _TORCH = re.compile(r"\b(torch|at|c10|std)::|\b(C10|TORCH|AT)_")
-_SCOPES = re.compile(
-    r"""^\#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
-    r"""|(?P<open>\bnamespace\b[^;{]*\{|\bextern\s*"C(?:\+\+)?"\s*\{|\benum\b[^;{()]*\{|[{(])|(?P<close>[})])""",
-    re.MULTILINE,
-)
 
 
 class Certainty:
     def __init__(self, request: BuildRequest, commands: Commands) -> None:
         self._request, self._commands = request, commands
+        self._headers: dict[str, Names | None] = {}
+        self._lock = threading.Lock()
 
     def sure(self, errors: list[Diagnostic], *, device: bool, wide: bool) -> list[Diagnostic]:
-        """The errors worth showing, or none if stock might succeed. `wide`: all of <torch/types.h> was there."""
-        if not errors:
-            return []
-        first = errors[0]
-        if not first.file:
-            return errors if device and first.text.startswith("ptxas") else []
-        expanded = _Expanded(self._request, self._commands)
-        # An unknown name can be the cause of an error that is reported just before it.
-        on_its_line = [error for error in errors if (error.file, error.line) == (first.file, first.line)]
-        if any(expanded.declares(error, device=device) for error in on_its_line):
-            return []
-        if not self._stands(first, device=device, wide=wide):
-            return []
-        return [
-            error for error in errors if error.file and not (error.header or expanded.declares(error, device=device))
-        ]
+        """The errors up to the first doubtful one; so none, if stock might succeed. `wide`: ATen was all there."""
+        if errors and not errors[0].file:
+            return errors if device and _BACK_END.match(errors[0].text) else []
+        sure: list[Diagnostic] = []
+        # An unknown name can be the cause of an error that is reported just before it, so a line stands or falls whole.
+        for _, group in itertools.groupby(errors, lambda error: (error.file, error.line)):
+            first, *others = group
+            if len(sure) > MAX_ERRORS or not self._stands(first, device=device, wide=wide):
+                break
+            if any(self._stock_declares(error, device=device) for error in (first, *others)):
+                break
+            sure += [first, *filter(_undeclared, others)]
+        return sure
 
     def _stands(self, error: Diagnostic, *, device: bool, wide: bool) -> bool:
-        text = _file(self._request, error).split("\n")[max(0, error.line - 2) : error.line]
-        if error.header:
+        lines = self._lines(error)
+        if error.header or not error.file:
             return False
         if _undeclared(error) or error.text.endswith("No such file or directory"):
             return True
-        if error.line > _file(self._request, error).count("\n") + 1:
+        if error.line > len(lines):
+            return False
+        context = "\n".join([error.text, error.detail, *lines[max(0, error.line - 2) : error.line]])
+        if device and _TORCH.search(context):
             return False
         if _PLAIN.match(error.text):
-            return not (device and _TORCH.search("\n".join(text)))
+            return True
         if _HEADERS_MATTER.search(error.text):
             return False
-        if device:
-            return not _TORCH.search("\n".join([error.text, error.detail, *text]))
-        return wide and not (error.file == "cuda.cu" and _NVCC_ONLY.search("\n".join([error.text, *text])))
+        return device or (wide and not (error.file == "cuda.cu" and _NVCC_ONLY.search(context)))
 
-
-class _Expanded:
-    """The file as stock's compiler would see it, asked whether it declares a name."""
-
-    def __init__(self, request: BuildRequest, commands: Commands) -> None:
-        self._request, self._commands = request, commands
-        self._headers: dict[str, str] = {}
-
-    def declares(self, error: Diagnostic, *, device: bool) -> bool:
-        """Errs towards yes."""
+    def _stock_declares(self, error: Diagnostic, *, device: bool) -> bool:
+        """Whether the name that the error misses is in the file as stock's compiler sees it. Errs towards yes."""
         if not (found := _undeclared(error)):
             return False
-        name, source = found["name"], _file(self._request, error)
-        lines = source.split("\n")
+        name, lines = found["name"], self._lines(error)
         line = "".join(lines[error.line - 1 : error.line])
-        by_argument = not device and bool(re.search(rf"\b{name}\s*[(<]", line))
-        anywhere = bool(found.groupdict().get("scope")) or by_argument or _opens_namespaces(source)
-        before = "\n".join([*lines[: error.line - 1], re.sub(r"[^;}]*$", "", line.rpartition(name)[0])])
-        headers = self._headers.get(error.file) or self._expand(error.file, source)
-        return not headers or _declared(name, f"{headers}\n{_without_comments(before)}", anywhere)
+        own = _without_comments("\n".join([*lines[: error.line - 1], *re.findall(rf"^(.*[;}}]).*\b{name}\b", line)]))
+        by_argument = not device and re.search(rf"\b{name}\s*[(<]", line)
+        anywhere = found.groupdict().get("scope") or by_argument or re.search(r"\bnamespace\b", own)
+        if (headers := self._expanded(error)) is None:
+            return True
+        return any(name in (names.anywhere if anywhere else names.unqualified) for names in (headers, declared_in(own)))
 
-    def _expand(self, file: str, source: str) -> str:
-        path = Path("real", file)
-        path.parent.mkdir(exist_ok=True)
-        path.write_text("\n".join(re.findall(r"^\s*#(?:.*\\\n)*.*", _without_comments(source), re.MULTILINE)) + "\n")
-        outcome = run(self._commands.preprocess(path))
-        self._headers[file] = "" if outcome.failed else outcome.output
-        return self._headers[file]
+    def _expanded(self, error: Diagnostic) -> Names | None:
+        """What the file's directives bring, with torch's real headers."""
+        with self._lock:
+            if error.file not in self._headers:
+                source = _without_comments("\n".join(self._lines(error)))
+                directives = re.findall(r"^[ \t]*#(?:.*\\\n)*.*\n?", source, re.MULTILINE)
+                outcome = run(self._commands.preprocess(write(f"real/{error.file}", "".join(directives))))
+                self._headers[error.file] = None if outcome.failed else declared_in(outcome.output)
+        return self._headers[error.file]
 
-
-def _declared(name: str, text: str, anywhere: bool) -> bool:
-    """Whether the name stands outside all functions and classes: at global scope, or else in any namespace."""
-    if re.search(rf"^\s*#\s*define\s+{name}\b", text, re.MULTILINE):
-        return True
-    places = [found.start() for found in re.finditer(rf"{name}\b", text)]
-    places = [place for place in reversed(places) if not re.match(r".\w|::", text[place - 2 : place].rjust(2), re.S)]
-    hiding: list[bool] = []
-    for token in _SCOPES.finditer(text) if places else ():
-        while places and places[-1] < token.end():
-            within = places.pop() >= token.start() and not token["open"]
-            if not within and not any(hiding):
-                return True
-        if opener := token["open"]:
-            named = opener.startswith("namespace") and not re.match(r"namespace\s*\{", opener)
-            hiding.append(len(opener) == 1 or (named and not anywhere))
-        elif token["close"] and hiding:
-            hiding.pop()
-    return bool(places) and not any(hiding)
+    def _lines(self, error: Diagnostic) -> list[str]:
+        return (self._request.cpp_file if error.file == "main.cpp" else self._request.cuda_file or "").split("\n")
 
 
 def _undeclared(error: Diagnostic) -> re.Match[str] | None:
     return next(filter(None, (pattern.match(error.text) for pattern in _UNDECLARED)), None)
 
 
-def _opens_namespaces(source: str) -> bool:
-    return bool(re.search(r"\bnamespace\b", source))
-
-
 def _without_comments(text: str) -> str:
     return re.sub(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', lambda found: found[1] or " ", text, flags=re.DOTALL)
-
-
-def _file(request: BuildRequest, error: Diagnostic) -> str:
-    return request.cpp_file if error.file == "main.cpp" else request.cuda_file or ""

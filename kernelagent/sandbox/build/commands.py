@@ -11,7 +11,7 @@ from kernelagent.sandbox.build import flags
 from kernelagent.sandbox.build.job import HEADER, INCLUDE, LIBRARY, Job
 from kernelagent.sandbox.build.toolchain import Toolchain
 
-_QUIET = ["-fmax-errors=8", "-fno-diagnostics-show-caret", "-w"]
+_QUIET = ["-fmax-errors=8", "-fno-diagnostics-show-caret"]
 
 
 @dataclass
@@ -23,6 +23,13 @@ class Outcome:
 def run(command: list[str]) -> Outcome:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     return Outcome(done.returncode != 0, done.stderr + done.stdout)
+
+
+def write(name: str, text: str) -> Path:
+    path = Path(name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path
 
 
 def precompile(tools: Toolchain, header_flags: tuple[str, ...]) -> list[str]:
@@ -44,7 +51,7 @@ class Commands:
         return [*self._host([*defines, *self._flags.host], "host_half.h", wide), *source]
 
     def device_half(self) -> list[str]:
-        return [*self._nvcc(), "-lineinfo", "-w", "-c", "device/cuda.cu", "-o", "device.o", *self._public_stubs()]
+        return [*self._nvcc(), "-lineinfo", "-c", "device/cuda.cu", "-o", "device.o", *self._public_stubs()]
 
     def link(self, objects: list[str]) -> list[str]:
         # libtorch_python.so brings the rest of torch at import, and reading the rest here would take a second.
@@ -55,13 +62,14 @@ class Commands:
     def preprocess(self, path: Path) -> list[str]:
         """With torch's real headers, and showing their macros."""
         if path.suffix == ".cu":
-            return [*self._nvcc(), "-E", "-Xcompiler=-dD", str(path)]
+            return [*self._nvcc(), "-E", "-Xcompiler=-dD,-P", str(path)]
         return [
             *_gxx(self._tools, cuda=self._job.request.with_cuda),
             self._name,
             *self._flags.main,
             "-E",
             "-dD",
+            "-P",
             str(path),
         ]
 
@@ -71,6 +79,7 @@ class Commands:
         return self._tools.cuda_home
 
     def _host(self, own: list[str], prelude: str, wide: bool) -> list[str]:
+        assert self._job.headers is not None
         header = self._job.headers[" ".join(flags.of_header(own))] / HEADER
         tier = ["-include", str(INCLUDE / "wide.h")] if wide else [f"-I{INCLUDE / 'lean'}"]
         preludes = ["-include", str(header), *tier, f"-I{INCLUDE / 'light'}", "-include", str(INCLUDE / prelude)]
@@ -94,8 +103,7 @@ class Commands:
 
     def _public_stubs(self) -> list[str]:
         """From CUDA 13 on, the launch stubs of template kernels are private to their file unless asked for."""
-        major = int((self._tools.nvcc_version or "0").partition(".")[0])
-        return ["-static-global-template-stub=false"] if major >= 13 else []
+        return ["-static-global-template-stub=false"] if self._tools.cuda_major >= 13 else []
 
 
 def _gxx(tools: Toolchain, *, cuda: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """The environment of a confined compiler, the same for both build paths."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelagent.sandbox.build.toolchain import Toolchain
@@ -39,5 +40,5 @@ def _unversioned(folders: list[Path]) -> Path:
     return links
 
 
-def _joined(folders: list[Path] | list[Path | str]) -> str:
+def _joined(folders: Sequence[Path | str]) -> str:
     return os.pathsep.join(map(str, folders))

@@ -194,9 +194,9 @@ class _Splitter:
     def _device_bodies(self, item: Item) -> Iterator[range]:
         for member in item.members:
             yield from self._device_bodies(member)
-            if member.kind == "function" and member.body and "__device__" in member.specifiers:
-                if not self._for_both(member):
-                    yield range(member.body, member.stop)
+            device_only = "__device__" in member.specifiers and not self._for_both(member)
+            if member.kind == "function" and member.body and device_only:
+                yield range(member.body, member.stop)
 
 
 def _uses_containers(words: set[str]) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 _TOKEN = re.compile(
     r"""(?P<newline>\n)
@@ -98,9 +99,9 @@ class Source:
         """All branches are read as if all were taken, which is only sound if each closes what it opens."""
         starts: list[int] = []
         for line in self.directives:
-            if line.kind.startswith(("el", "endif")):
-                if not starts or isinstance(pair_brackets(self.code[starts.pop() : line.position]), Token):
-                    raise Unsupported("a conditional branch has unpaired brackets")
+            ends = line.kind.startswith(("el", "endif"))
+            if ends and (not starts or isinstance(pair_brackets(self.code[starts.pop() : line.position]), Token)):
+                raise Unsupported("a conditional branch has unpaired brackets")
             if line.kind.startswith(("if", "el")):
                 starts.append(line.position)
 
@@ -124,7 +125,7 @@ def pair_brackets(tokens: list[Token]) -> dict[int, int] | Token:
 
 def spell(tokens: list[Token]) -> str:
     """The tokens on one line, without comments."""
-    gaps = ["", *(" " * (left.end < right.start) for left, right in zip(tokens, tokens[1:], strict=False))]  # noqa: RUF007
+    gaps = ["", *(" " * (left.end < right.start) for left, right in pairwise(tokens))]
     return "".join(gap + token.text for gap, token in zip(gaps, tokens, strict=False))
 
 

@@ -34,6 +34,10 @@ class Toolchain(BaseModel):
     wheels: list[Path]
     """NVIDIA's wheels, which have the cuBLAS and cuDNN that a toolkit may lack."""
 
+    @property
+    def cuda_major(self) -> int:
+        return int((self.nvcc_version or "0").partition(".")[0])
+
     def require(self, *, cuda: bool) -> None:
         if self.cxx is None:
             raise MachineError("No C++ compiler was found. Install g++ (apt install g++), or set CXX to one.")

@@ -2,11 +2,14 @@
 #pragma once
 #include <builtin_types.h>
 #include <channel_descriptor.h>
-#include <crt/host_config.h>
 #include <cuda_runtime_api.h>
 #include <driver_functions.h>
 #include <library_types.h>
 #include <vector_functions.h>
+
+#define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
+#include <crt/host_config.h>
+#undef __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
 
 // cuda_runtime.h shows its overloads for kernels and symbols to nvcc alone. So pose as nvcc for that one file,
 // with the guards set of the headers that only nvcc can compile.

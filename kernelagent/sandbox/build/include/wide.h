@@ -1,5 +1,4 @@
-// What the lean headers leave out of <torch/types.h>, for sources that turn out to need it.
-#include <ATen/ATen.h>
+// What the lean headers leave out of ATen, for sources that need it: lists of tensors, indexing and IValue.
 #include <ATen/DeviceGuard.h>
-#include <torch/csrc/autograd/variable.h>
-#include <torch/library.h>
+#include <ATen/ScalarOps.h>
+#include <ATen/TensorIndexing.h>
