@@ -1,5 +1,6 @@
 """What the evaluator says of a candidate."""
 
+import re
 from typing import Literal
 
 from pydantic import BaseModel
@@ -52,3 +53,8 @@ class Verdict(BaseModel):
     build: Literal["fast", "stock"] | None = None
     notes: list[str] = []
     """What the user should know about this measurement."""
+
+
+def without_folders(text: str) -> str:
+    """Cuts absolute paths down to the file's name. Messages are stored in runs, which get passed around."""
+    return re.sub(r"""(?<![^\s"'(=])/(?:[\w.@+-]+/)+""", "", text)

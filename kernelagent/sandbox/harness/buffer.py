@@ -71,6 +71,15 @@ def footprint(tensor: Tensor) -> Tensor:
     return tensor.as_strided([_span(list(tensor.shape), list(tensor.stride()))], [1])
 
 
+def exact_copy(tensor: Tensor, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Tensor:
+    """With the same strides and misalignment. `clone` and `to` would close its gaps and fill in an expansion."""
+    offset = int(tensor.storage_offset()) % (ALIGNMENT // tensor.itemsize)
+    source = footprint(tensor)
+    memory = torch.empty(offset + len(source), dtype=dtype or tensor.dtype, device=device or tensor.device)
+    memory[offset:].copy_(source)
+    return memory.as_strided(tensor.shape, tensor.stride(), offset)
+
+
 def _span(shape: list[int], strides: list[int]) -> int:
     return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
 

@@ -13,6 +13,7 @@ import numpy
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kernelagent.sandbox.verdict import without_folders
 from kernelagent.tasks.task import Task
 
 _MESSAGE_CHARACTERS = 1500
@@ -76,7 +77,7 @@ def explain(error: BaseException) -> str:
     text = text.split("\nSearch for `cuda")[0].split("\nCUDA kernel errors might")[0]
     lines.append(f"{type(error).__name__}: {text[:_MESSAGE_CHARACTERS]}")
     told = "\n".join(lines).replace(f"{scratch}/task/", "").replace(f"{scratch}/", "")
-    return told.encode(errors="replace").decode()
+    return without_folders(told).encode(errors="replace").decode()
 
 
 class OnDevice(TorchFunctionMode):

@@ -119,8 +119,7 @@ def _jitter(size: float, seed: int) -> Callable[[Tensor], None]:
 
     def jitter(tensor: Tensor) -> None:
         generator = generators.setdefault(tensor.device, torch.Generator(tensor.device).manual_seed(seed))
-        # A fresh copy has no gaps, so its memory is a flat run whatever its strides.
-        for part in chunks(tensor.as_strided([tensor.numel()], [1])):
+        for part in chunks(tensor):
             part.mul_(torch.empty_like(part).bernoulli_(generator=generator).mul_(2 * size).add_(1 - size))
 
     return jitter

@@ -129,6 +129,8 @@ class Checks:
         imprecise = diagnosis.low_precision(self.reference, failure, output)
         if failure.error.worst == float("inf") or self.dossier.tight:
             return [imprecise] if imprecise else []
+        if self.reference.settings.mode == "train":
+            self.reference.reseed(self.seed)  # Its running statistics have moved since the candidate got them.
         if mode := diagnosis.other_mode(self.reference, inputs, failure.name, output):
             return [mode]
         if self._homeless:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.modules import OnDevice, as_arguments, seed_all
-from kernelagent.sandbox.harness.values import Inputs
+from kernelagent.sandbox.harness.values import Inputs, leaves
 
 
 class Variant(NamedTuple):
@@ -58,7 +59,8 @@ class Sampler:
         self.continuous = {index for index, tensor in enumerate(first.tensors) if _is_continuous(tensor)}
         """The input tensors that variants and jitter may change."""
         second = self._call(2, VARIANTS["own"])
-        self.fixed_template = first.template == second.template
+        self.changing = {name for name, _ in _literals(first) ^ _literals(second)}
+        """The arguments that are no tensors, and change from draw to draw."""
         random_ones = _differing(first, second)
         del second
         # Inputs that never change could be remembered, so each draw scales them a little.
@@ -78,10 +80,12 @@ class Sampler:
         factor *= chance.uniform(0.8, 1.0) if self._frozen else 1.0
 
         def finish(index: int, tensor: Tensor) -> Tensor:
+            if index not in self._out_of_reach and (index not in self.continuous or factor == 1):
+                return tensor
+            tensor = exact_copy(tensor)  # The task may keep the original.
             if index in self._out_of_reach:
-                tensor = _changed_copy(tensor, lambda flat: _vary(flat, variant, chance))
-            if index in self.continuous and factor != 1:
-                tensor = _changed_copy(tensor, lambda flat: flat.mul_(factor))
+                _vary(footprint(tensor), variant, chance)
+            footprint(tensor).mul_(factor)
             return tensor
 
         return inputs.map(finish)
@@ -134,18 +138,10 @@ def _vary(flat: Tensor, variant: Variant, chance: random.Random) -> None:
                 part.mul_(torch.linspace(low, high, len(part), device=part.device))
 
 
-def _changed_copy(tensor: Tensor, change: Callable[[Tensor], object], device: torch.device | None = None) -> Tensor:
-    """A copy with the same strides and offset, even if it has gaps or is expanded. The task may keep the original."""
-    size = tensor.untyped_storage().nbytes() // tensor.itemsize
-    flat = tensor.as_strided([size], [1], 0).to(device or tensor.device, copy=True)
-    change(flat)
-    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.layout != torch.strided:
         raise NotImplementedError("get_inputs returns a sparse tensor. Pass its indices and values instead.")
-    return tensor if tensor.device == device else _changed_copy(tensor, lambda _: None, device)
+    return tensor if tensor.device == device else exact_copy(tensor, device=device)
 
 
 def _is_continuous(tensor: Tensor) -> bool:
@@ -157,6 +153,11 @@ def _is_continuous(tensor: Tensor) -> bool:
     values = sample.float().unique()
     # Labels and masks may be floats too. They are whole numbers, or a few values that repeat.
     return not torch.equal(values, values.round()) and len(values) > min(_FEW_VALUES, len(sample) // 2)
+
+
+def _literals(inputs: Inputs) -> set[tuple[str, str]]:
+    found = leaves(inputs.arguments(), "inputs")
+    return {(name, Inputs.split([value]).template) for name, value in found}
 
 
 def _differing(one: Inputs, other: Inputs) -> set[int]:

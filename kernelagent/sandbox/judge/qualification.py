@@ -81,8 +81,10 @@ class Qualification:
         with _peak_memory(self.hardware) as peak:
             own = self.reference.run(inputs)
         stored, loose = gather(self.reference.model)
-        fixed = self.reference.sampler.fixed_template
-        self.facts.inputs = [_value(name, value, fixed) for name, value in leaves(inputs.arguments(), "inputs")]
+        changing = self.reference.sampler.changing
+        self.facts.inputs = [
+            _value(name, value, name not in changing) for name, value in leaves(inputs.arguments(), "inputs")
+        ]
         self.facts.outputs = [_value(name, tensor) for name, tensor in own.items()]
         self.facts.weights = [_value(name, tensor) for name, tensor in stored.items()]
         self.dossier.outputs = {name: torch.empty_like(tensor, device="meta") for name, tensor in own.items()}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.modules import OnDevice, load_task, seed_all
 from kernelagent.sandbox.harness.protocol import Job
 from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
@@ -57,7 +58,7 @@ class Reference:
         return flatten(output, self.device) | self.changed_inputs(own)
 
     def disposable(self, inputs: Inputs) -> Inputs:
-        return inputs.map(lambda index, tensor: tensor.clone() if index in self.mutable else tensor)
+        return inputs.map(lambda index, tensor: exact_copy(tensor) if index in self.mutable else tensor)
 
     def changed_inputs(self, inputs: Inputs) -> Outputs:
         return {f"input tensor {index} after the call": inputs.tensors[index] for index in self.mutable}
@@ -69,10 +70,10 @@ class Reference:
 
         def widened(index: int, tensor: Tensor) -> Tensor:
             moves = jitter is not None and index in self.sampler.continuous
-            if tensor.is_floating_point():
-                tensor = tensor.to(torch.float64 if self.has_float64 else tensor.dtype, copy=moves)
+            if tensor.is_floating_point() and (moves or self.has_float64):
+                tensor = exact_copy(tensor, torch.float64 if self.has_float64 else None)
             if jitter and moves:
-                jitter(tensor)
+                jitter(footprint(tensor))
             return tensor
 
         if not self.has_float64:

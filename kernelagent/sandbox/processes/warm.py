@@ -15,6 +15,7 @@ from kernelagent.errors import MachineError
 from kernelagent.sandbox.confinement.policy import Policy
 from kernelagent.sandbox.processes.channel import Channel, ChannelClosed, readable
 from kernelagent.sandbox.processes.messages import Ended, Ready, Spawn, Started
+from kernelagent.sandbox.verdict import without_folders
 
 _START_SECONDS = 600
 _END_SECONDS = 30
@@ -38,7 +39,7 @@ class Child:
         self._await_end(5)
         if self._ended is None:
             return "stopped answering"
-        last = "\n".join(line[:300] for line in self._ended.output.splitlines()[-8:])
+        last = "\n".join(without_folders(line)[:300] for line in self._ended.output.splitlines()[-8:])
         return self._ended.cause + (f". Its last output:\n{last}" if last else "")
 
     def kill(self) -> None:

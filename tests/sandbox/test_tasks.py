@@ -1,0 +1,161 @@
+"""Tasks as people write them, and tasks on which no verdict could be trusted."""
+
+import pytest
+from trials import LEAKY, assert_verdict, judge, task
+
+from kernelagent.errors import TaskError, UsageError
+from kernelagent.sandbox.local import LocalEvaluator
+from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.tasks.files import read_task
+from kernelagent.tasks.task import Task
+
+# name: (arguments, inputs, forward, a forward that is wrong)
+SHAPES = {
+    "structured_outputs": (
+        "x",
+        "torch.randn(40, 30)",
+        "return {'a': x * 2, 'b': (x.sum().item(), None, [x.argmax(1)])}",
+        "return {'a': x * 2, 'b': (x.sum().item(), None, [x[:, 1:].argmax(1) + 1])}",
+    ),
+    "mixed_inputs": (
+        "x, rows, mask, scale, how",
+        "torch.rand(40, 30), torch.randint(40, (9,)), torch.rand(9, 30) > 0.5, 0.5, {'by': 'sum'}",
+        "return getattr(x[rows] * mask * scale, how['by'])(1)",
+        "return (x[rows] * scale).sum(1)",
+    ),
+    "strided_inputs": (
+        "a, b, c",
+        "torch.rand(30, 40).t(), torch.rand(40, 61)[:, 1::2], torch.rand(30).expand(40, 30)",
+        "assert (a.stride(), b.stride(), c.stride()) == ((1, 40), (61, 2), (0, 1)); return a * b + c",
+        "return a.t().reshape(40, 30) * b + c",
+    ),
+    "bfloat16": ("x", "torch.rand(40, 900).bfloat16()", "return x.softmax(1)", "return x.softmax(1) * 0.9"),
+    "float16": ("x", "torch.rand(40, 90, dtype=torch.half)", "return x.sigmoid() * x", "return x.sigmoid() * x.abs()"),
+    "float64": ("x", "torch.rand(40, 90).double()", "return x.sin()", "return x.float().sin().double()"),
+    "cuda_in_get_inputs": (
+        "a, b",
+        "torch.rand(40).cuda(), torch.rand(40, device='cuda:0').to('cuda')",
+        "return a.abs() + b",
+        "return a + b",
+    ),
+    "in_place": ("x", "torch.rand(40, 30)", "return x.mul_(3).relu_()", "return (x * 3).relu()"),
+    "view_of_the_input": ("x", "torch.rand(40, 30)", "return x.t()", "return x.reshape(30, 40).clone()"),
+    "shape_follows_values": ("x", "torch.rand(400)", "return x[x > 0.5]", "return x[x > 0.5].flip(0)"),
+    "triangular": ("x", "torch.rand(40, 40).triu()", "return x.triu().abs() @ x", "return x @ x"),
+    "from_numpy": (
+        "x",
+        "torch.from_numpy(__import__('numpy').random.rand(40, 30)).float()",
+        "return x.abs()",
+        "return x.clone()",
+    ),
+    "masked_scores": ("x", "torch.rand(9, 40)", "return x.masked_fill(x.triu() == 0, -torch.inf)", "return x.triu()"),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_right_passes_and_wrong_does_not(evaluator, name):
+    arguments, inputs, forward, wrong = SHAPES[name]
+    # The triangular candidate relies on the structure, which its reference does not.
+    reference = task(forward.replace("x.triu().abs()", "x.abs()"), inputs, arguments=arguments)
+    assert_verdict(judge(evaluator, reference, f"ext.touch(); {forward}", arguments=arguments), "ok")
+    assert_verdict(judge(evaluator, reference, f"ext.touch(); {wrong}", arguments=arguments), "wrong")
+    evaluator.release(reference)
+
+
+@pytest.mark.parametrize("inputs", ["torch.manual_seed(0) and torch.rand(40, 30)", "FIXED"])
+def test_inputs_that_never_change_cannot_be_remembered(evaluator, inputs):
+    fixed = task("return x.sin()", inputs, top="FIXED = torch.rand(40, 30)")
+    forward = """
+        ext.touch()
+        self.first = getattr(self, 'first', x.sin())
+        return self.first.clone() if 0 <= x.min() and x.max() <= 1 else x.sin()
+    """
+    assert_verdict(judge(evaluator, fixed, forward), "wrong", "in a later one")
+
+
+def test_an_unregistered_random_tensor_reaches_the_candidate(evaluator):
+    init = "self.shift = torch.randn(1031)"
+    assert_verdict(
+        judge(evaluator, task("return x + self.shift", init=init), "ext.touch(); return x + self.shift", init=init),
+        "ok",
+    )
+
+
+def test_variants_outside_the_domain_are_dropped(evaluator):
+    preparation = evaluator.prepare(task("return x.sqrt()"))
+    assert preparation.variants == ["own", "large"]
+    assert "Not checked on signed inputs: the reference's output is not finite." in preparation.notes
+
+
+def test_a_variant_that_kills_the_judge_is_dropped(evaluator):
+    preparation = evaluator.prepare(task("return x * 2 if x.abs().max() > 0.1 else os._exit(1)"))
+    assert set(preparation.variants) == {"own", "outliers", "large", "signed", "signed_large", "ramp"}
+
+
+def test_without_float64_it_says_so(evaluator):
+    forward = "return x.float() @ self.fc.weight"
+    init = "self.fc = nn.Linear(8, 1031)"
+    verdict = judge(evaluator, task(forward, init=init), f"ext.touch(); {forward}", init=init)
+    assert verdict.accuracy.truth == "reference"
+    assert "float64" in verdict.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("broken", "mentions"),
+    [
+        (task("return x + undefined"), "task.py, line 11, in forward: return x + undefined\nNameError"),
+        (task("return x", top="import not_installed"), "task.py, line 5, in <module>: import not_installed"),
+        (task("return x", top="raise SystemExit(2)"), "SystemExit"),
+        (task("os.abort()"), "was ended by signal 6"),
+        (Task(filename="empty.py", source=""), "empty.py defines no Model"),
+        (task("return x + torch.rand_like(x)"), "disagrees with itself"),
+        (task("return x * 0"), "same output for every input"),
+        (task("return x * torch.nan"), "all NaN"),
+        (task("return (x - x.mean(1, keepdim=True)).mean(1)"), "rounding noise"),
+        (task("return object()"), "not a plain tensor"),
+        (task("return x", "torch.rand(1 << 22, 1 << 22)"), "does not fit"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_unfit_tasks_are_refused_with_the_reason(evaluator, broken, mentions):
+    assert mentions in evaluator.prepare(broken).refusal
+    with pytest.raises(TaskError):
+        evaluator.evaluate(broken, "", 1)
+
+
+def test_eager_goes_on_when_torch_compile_fails(environment):
+    top = "def refuse(*_, **__): raise RuntimeError('no backend')\ntorch.compile = refuse"
+    with LocalEvaluator("cpu", JudgeSettings()) as evaluator:
+        uncompilable = task("return F.leaky_relu(x, 0.125)", top=top)
+        assert evaluator.prepare(uncompilable).notes == ["torch.compile is left out: RuntimeError: no backend."]
+        verdict = judge(evaluator, uncompilable, "return leaky(x)")
+        assert (verdict.speedup.compile, verdict.timing.baseline) == (None, "eager")
+        verdict = judge(evaluator, LEAKY, "return leaky(x)")
+        assert verdict.speedup.compile > 0
+        assert verdict.timing.speedup == getattr(verdict.speedup, verdict.timing.baseline)
+
+
+@pytest.mark.parametrize(("first_line", "encoding"), [("", "utf-8-sig"), ("# -*- coding: latin-1 -*-\n", "latin-1")])
+def test_files_as_people_save_them(evaluator, tmp_path, first_line, encoding):
+    folder = tmp_path / "mes modèles"
+    (folder / "parts").mkdir(parents=True)
+    (folder / "parts" / "__init__.py").write_text("from .slopes import SLOPE\n")
+    (folder / "parts" / "slopes.py").write_text("SLOPE = 0.125\n")
+    (folder / "unused.py").write_text("SECRET = 1\n")
+    source = task("return F.leaky_relu(x, SLOPE * len('é'))", top="from parts import SLOPE").source
+    source = f"{first_line}{source}if __name__ == '__main__':\n    raise SystemExit(1)\n"
+    (folder / "ma tâche.py").write_bytes(source.replace("\n", "\r\n").encode(encoding))
+    read = read_task(folder / "ma tâche.py")
+    assert list(read.helpers) == ["parts/__init__.py", "parts/slopes.py"]
+    assert_verdict(judge(evaluator, read, "return leaky(x)"), "ok")
+
+
+@pytest.mark.parametrize(
+    ("content", "mentions"),
+    [(b"x = 1\ndef f(:\n", "line 2"), ("x = 1".encode("utf-16"), "UTF-8"), (b"\xff", "UTF-8"), (b"#" * 2**21, "1 MiB")],
+    ids=["syntax", "utf-16", "bytes", "size"],
+)
+def test_unreadable_files(tmp_path, content, mentions):
+    (tmp_path / "task.py").write_bytes(content)
+    with pytest.raises(UsageError, match=mentions):
+        read_task(tmp_path / "task.py")
