@@ -3,6 +3,7 @@
     python benchmarks/fast_path.py share CHECKOUT    how many of 100 real candidates take the fast path
     python benchmarks/fast_path.py agree CHECKOUT    whether both paths agree on 10 of them
     python benchmarks/fast_path.py hard              both paths on tests/building/cases, with outputs; needs a GPU
+    python benchmarks/fast_path.py calls             the cost of one call through each path's binding
 
 CHECKOUT is a clone of github.com/ScalingIntelligence/KernelBenchLeaderboard. Candidates only ever run confined.
 Cached builds are reused, so point KERNELAGENT_CACHE at an empty folder to measure times.
@@ -14,6 +15,7 @@ import random
 import statistics
 import sys
 import time
+import timeit
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -219,14 +221,29 @@ def compare(bench: Bench, case: Case, pair: tuple[Result, Result]) -> str:
     return "" if outputs[0] == outputs[1] else "DIFFERENT outputs"
 
 
+def calls(bench: Bench, options: argparse.Namespace) -> bool:
+    import torch
+
+    from kernelagent.sandbox.build.loading import load
+
+    source = "torch::Tensor first(torch::Tensor x, torch::Tensor y, double scale) { return x; }"
+    request, x = BuildRequest.from_call("calls", source, functions="first"), torch.ones(1)
+    for stock in (False, True):
+        built = bench.builder.build(request, stock=stock)
+        names = {"first": load(built).first, "x": x}
+        best = min(timeit.repeat("first(x, x, 1.0)", timer=time.thread_time, number=100_000, globals=names))
+        print(f"{built.method:<5}  {best * 10:.2f} µs a call")
+    return True
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for run in (share, agree, hard):
+    for run in (share, agree, hard, calls):
         command = commands.add_parser(run.__name__)
         command.set_defaults(run=run)
         command.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="builds at once")
-        if run is not hard:
+        if run in (share, agree):
             command.add_argument("checkout", type=Path)
             command.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -65,11 +65,12 @@ class Certainty:
 
     def _stands(self, error: Diagnostic, *, device: bool, wide: bool) -> bool:
         lines = self._lines(error)
-        if error.header or not error.file:
+        generated = error.line > len(lines)
+        if error.header or not error.file or (generated and error.file == "cuda.cu"):
             return False
         if _undeclared(error) or error.text.endswith("No such file or directory"):
             return True
-        if error.line > len(lines):
+        if generated:
             return False
         context = "\n".join([error.text, error.detail, *lines[max(0, error.line - 2) : error.line]])
         if device and _TORCH.search(context):

@@ -11,10 +11,7 @@ from kernelagent.sandbox.build.request import BuildFailure
 
 def check(job: Job) -> BuildFailure | None:
     request = job.request
-    if (
-        request.is_python_module
-        and f"PyInit_{request.name}" not in _run("nm", "-Dj", "--defined-only", LIBRARY).split()
-    ):
+    if request.is_python_module and f"PyInit_{request.name}" not in _run("nm", "-D", "--defined-only", LIBRARY).split():
         return BuildFailure(
             message="The extension defines no Python module. Pass `functions=[...]` to load_inline, "
             "or write PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) in cpp_sources."

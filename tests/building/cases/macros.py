@@ -6,7 +6,7 @@ from torch.utils.cpp_extension import load_inline
 CUDA = r"""
 #define DEVICE __device__ __forceinline__
 #define KERNEL __global__ __launch_bounds__(THREADS)
-#define CHECK(x) TORCH_CHECK(x.is_contiguous(), #x " must be contiguous }<<<")
+#define REQUIRE(x) TORCH_CHECK(x.is_contiguous(), #x " must be contiguous }<<<")
 #define LAUNCH(name, n, ...)                                              \
     do {                                                                  \
         name##_kernel<<<((n) + THREADS - 1) / THREADS, THREADS>>>(__VA_ARGS__); \
@@ -26,7 +26,7 @@ KERNEL void bias_relu_kernel(float* y, const float* bias, int n, int columns) {
 }
 
 torch::Tensor bias_relu(torch::Tensor y, torch::Tensor bias) {
-    CHECK(y);
+    REQUIRE(y);
     LAUNCH(bias_relu, y.numel(), y.data_ptr<float>(), bias.data_ptr<float>(), y.numel(), y.size(1));
     return y;
 }

@@ -31,13 +31,13 @@ __global__ void __launch_bounds__(BLOCK) apply(Matrix<float> y, const float* __r
 }
 }  // namespace
 
-namespace detail {
+namespace passes {
 template <typename T, bool NEGATE>
 static __global__ void flip(T* y, unsigned n) {
     const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < n && NEGATE) y[i] = -y[i];
 }
-}  // namespace detail
+}  // namespace passes
 
 template <Step STEP>
 void launch(Matrix<float> y, const float* bias, cudaStream_t stream) {
@@ -52,7 +52,7 @@ torch::Tensor bias_relu(torch::Tensor y, torch::Tensor bias) {
     const Matrix<float> matrix{y.data_ptr<float>(), int(y.size(0)), int(y.size(1))};
     launch<Step::Add>(matrix, bias.data_ptr<float>(), stream);
     for (int twice = 0; twice < 2; ++twice)
-        detail::flip<float, (1 > 0)><<<(y.numel() + 255) / 256, 256, 0, stream>>>(matrix.data, y.numel());
+        passes::flip<float, (1 > 0)><<<(y.numel() + 255) / 256, 256, 0, stream>>>(matrix.data, y.numel());
     launch<Step::Clamp>(matrix, bias.data_ptr<float>(), stream);
     TORCH_CHECK(cudaGetLastError() == cudaSuccess);
     return y;
