@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+__version__ = "0.1.0"
 __all__ = ["KernelAgentError", "Result", "Verdict", "check", "optimize"]
 
 if TYPE_CHECKING:

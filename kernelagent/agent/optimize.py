@@ -1,10 +1,10 @@
 """Starts a run, or takes one up again."""
 
-import importlib.metadata
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
+from kernelagent import __version__
 from kernelagent.agent.authors import NoReplies, open_llm
 from kernelagent.agent.evaluators import evaluator_for, open_evaluator, prepare
 from kernelagent.agent.llm import LLM
@@ -38,7 +38,7 @@ def optimize(
     with open_llm(author, budget, observer) as (llm, endpoint), open_evaluator(target, settings, observer) as evaluator:
         bench = prepare(evaluator, task, observer)
         header = Header(
-            version=importlib.metadata.version("kernelagent"),
+            version=__version__,
             created=datetime.now(UTC),
             task=task.filename,
             helpers=list(task.helpers),

@@ -19,7 +19,7 @@ _OWN_FIELDS = ("model", "messages", "input", "stream", "n")
 _NO_MODEL = (
     "No model is configured. Pass --model NAME or set KERNELAGENT_MODEL, and set OPENAI_API_KEY; for a server other "
     "than OpenAI's, also pass --base-url URL or set OPENAI_BASE_URL. The variables may stand in ./.env. "
-    "With no model at hand, use --replies PATH or --offline, or try `kernelagent demo`."
+    "With no model at hand, use --replies PATH, or try `kernelagent demo`."
 )
 
 

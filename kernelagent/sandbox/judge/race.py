@@ -26,7 +26,8 @@ WARM_UP_ROUNDS = 2
 LEAST_ROUNDS = 20
 FEWEST_ROUNDS = 5
 """For a candidate so slow that twenty would use up its time."""
-SECONDS = 1.0
+SECONDS_ON_A_GPU, SECONDS_ON_A_CPU = 2, 1
+"""Past these, rounds end even if the interval is wide. Launch times scatter, so a 50 µs call needs two."""
 INTERVAL = 0.01
 _IDLE_ROUNDS = 5
 _SURPRISE_EVERY = 8
@@ -48,7 +49,7 @@ def schedule(dossier: Dossier, hardware: Hardware) -> Schedule:
     on_gpu = hardware.device.type == "cuda"
     if dossier.tight or milliseconds > (10 if on_gpu else 1):
         return Schedule(calls=1, rehearsed=False)
-    return Schedule(calls=5 if on_gpu and milliseconds < 1 else 1, rehearsed=True)
+    return Schedule(calls=9 if on_gpu and milliseconds < 1 else 1, rehearsed=True)
 
 
 class Heat(NamedTuple):
@@ -86,7 +87,7 @@ class Race:
             result = self._round(self._heat(number))
             if number >= 0 and not surprise:
                 rounds.append(result)
-                deadline = deadline or time.monotonic() + SECONDS
+                deadline = deadline or time.monotonic() + (SECONDS_ON_A_GPU if self._on_gpu else SECONDS_ON_A_CPU)
                 out_of_time = self.defendant.seconds_left < 4 * (seconds_before - self.defendant.seconds_left)
                 if _enough(rounds, deadline) or (out_of_time and len(rounds) >= FEWEST_ROUNDS):
                     break

@@ -19,6 +19,7 @@ from kernelagent.sandbox.judge.race import Race, schedule
 from kernelagent.sandbox.judge.reference import Reference, Unfit
 from kernelagent.sandbox.judge.refusal import Stop
 from kernelagent.sandbox.processes.channel import Channel, ChannelClosed
+from kernelagent.sandbox.verdict import Verdict
 
 
 def serve(channel: Channel) -> None:
@@ -66,6 +67,11 @@ def _try_candidate(
             if isinstance(stop.outcome, Ruling):
                 stop.outcome.variant = checks.variant
             return stop.outcome
+        except torch.OutOfMemoryError:
+            if order.shared_device or not defendant.on_trial:
+                raise
+            message = "Out of memory: it holds so much of the GPU's that the reference cannot run beside it."
+            return Ruling(verdict=Verdict(status="runtime_error", message=message), doubtful=True)
     verdict.accuracy = checks.accuracy
     if not reference.has_float64:
         verdict.notes.append("Compared with the reference itself, since float64 does not run or does not fit.")
