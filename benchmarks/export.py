@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 from kernelagent.agent.evaluators import evaluator_for
@@ -17,6 +18,8 @@ from kernelagent.agent.export import export
 from kernelagent.agent.options import Target
 from kernelagent.runs.catalog import find_run
 from kernelagent.runs.store import read_run
+from kernelagent.sandbox import devices
+from kernelagent.sandbox.lease import lease
 
 ALLOWED_LOSS = 0.05
 
@@ -30,7 +33,12 @@ def main() -> int:
         task = run.folder.absolute() / "task" / run.task.filename
         user = Path(__file__).absolute().with_name("export_user.py")
         command = [sys.executable, "-I", "-B", str(user), str(task), run.settings.precision]
-        measured = json.loads(subprocess.check_output(command, cwd=folder).splitlines()[-1])
+        with subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+            assert "ready\n" in child.stdout, "the user's program failed"
+            gpu = devices.choose(run.machine.kind)
+            with lease(gpu.uuid if gpu else "cpu", threading.Event()):
+                child.stdin.close()
+                measured = json.loads(child.stdout.readlines()[-1])
     recorded = run.attempt(exported.attempt).result
     kept = measured["speedup"] / recorded.speedup.eager
     # Export and reference may each be that far from the truth.

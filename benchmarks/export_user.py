@@ -41,6 +41,8 @@ def main() -> None:
 
     figures = {"errors": errors(model, reference, inputs, device)}
     candidate = model._exported_dispatch.session.candidate
+    print("ready", flush=True)
+    sys.stdin.readline()  # Until the device is leased.
     times = timed({"eager": reference, "export": model, "bare": candidate._module}, inputs, device)
     figures |= {
         "speedup": paired(times["eager"], times["export"]),
