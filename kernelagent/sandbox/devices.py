@@ -34,13 +34,13 @@ def list_gpus() -> list[Gpu]:
 
 
 def visible(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
-    """As CUDA reads `CUDA_VISIBLE_DEVICES`: indices or UUID prefixes, up to the first that names nothing."""
+    """As CUDA reads `CUDA_VISIBLE_DEVICES`: indices or UUID prefixes, up to the first that names nothing new."""
     if setting is None:
         return gpus
     chosen: list[Gpu] = []
     for word in map(str.strip, setting.split(",")):
         found = [gpu for gpu in gpus if word == str(gpu.index) or (word[:4] == "GPU-" and gpu.uuid.startswith(word))]
-        if len(found) != 1:
+        if len(found) != 1 or any(gpu.uuid == found[0].uuid for gpu in chosen):
             break
         chosen.append(found[0].model_copy(update={"index": len(chosen)}))
     return chosen
@@ -59,6 +59,25 @@ def choose(device: str) -> Gpu | None:
     raise UsageError(
         f"There is no device {device}: found {found}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --device cpu."
     )
+
+
+def choose_several(device: str) -> list[str]:
+    """The single devices that `--device` names, where it may also be `all` or a list."""
+    if device == "all":
+        choose("cuda")
+        return [f"cuda:{gpu.index}" for gpu in list_gpus()]
+    if re.fullmatch(r"auto|cpu|cuda", device):
+        return [device]
+    chosen: list[str] = []
+    for word in map(str.strip, device.split(",")):
+        if not re.fullmatch(r"cuda:[0-9]{1,4}", word) or not (gpu := choose(word)):
+            raise UsageError(
+                f"--device takes auto, cpu, cuda, cuda:N, a list such as cuda:0,cuda:1, or all, not {device!r}."
+            )
+        if (name := f"cuda:{gpu.index}") in chosen:
+            raise UsageError(f"--device names {name} twice. A GPU measures one thing at a time, so name each once.")
+        chosen.append(name)
+    return chosen
 
 
 def busy_note(gpu: Gpu) -> str | None:

@@ -65,7 +65,16 @@ class Evaluator(Protocol):
     """All work on a device goes through one of these. Every method may be called from several threads."""
 
     @property
-    def machine(self) -> Machine: ...
+    def machine(self) -> Machine:
+        """The first device. All are of its `kind`, but a task's times belong to `machine_for`."""
+
+    @property
+    def devices(self) -> int:
+        """How many devices there are. It falls when one is lost, and so do `capacity` and `slots`."""
+
+    @property
+    def capacity(self) -> int:
+        """How many tasks may be prepared and not yet released. The caller keeps to it."""
 
     @property
     def slots(self) -> int:
@@ -73,6 +82,9 @@ class Evaluator(Protocol):
 
     def prepare(self, task: Task) -> Preparation:
         """Qualifies the task and times its baselines, once."""
+
+    def machine_for(self, task: Task) -> Machine:
+        """The device that measures the task, from `prepare` until `release`."""
 
     def evaluate(
         self,
@@ -91,7 +103,7 @@ class Evaluator(Protocol):
         """
 
     def release(self, task: Task) -> None:
-        """Frees what is held for the task."""
+        """Frees what is held for the task, refused or not. No call for an equal task may be under way."""
 
     def close(self) -> None:
         """Ends every process. Calls under way in other threads raise `MachineError`."""

@@ -27,9 +27,15 @@ from kernelagent.tasks.task import Task
 
 OnStage = Callable[[Stage], None]
 
+# An idle judge: its process takes about 0.5 GiB and so does its CUDA context. The rest is an allowance for weights.
+_JUDGE_HOST_BYTES = GIB
+_JUDGE_DEVICE_BYTES = 3 * GIB // 2
+
 
 class LocalEvaluator:
-    def __init__(self, device: str, settings: JudgeSettings, *, confined: bool = True) -> None:
+    def __init__(self, device: str, settings: JudgeSettings, *, confined: bool = True, sharing: int = 1) -> None:
+        """`sharing` is how many evaluators, this one included, divide the host's memory and cores."""
+        self._sharing = sharing
         layers.require_all(confined=confined)
         self._settings, self._gpu = settings, devices.choose(device)
         self._kind: Kind = "cuda" if self._gpu else "cpu"
@@ -56,7 +62,21 @@ class LocalEvaluator:
     @property
     def slots(self) -> int:
         """On the CPU, one candidate's compiler would disturb another's clock."""
-        return max(2, len(os.sched_getaffinity(0)) // 2) if self._gpu else 1
+        return max(2, len(os.sched_getaffinity(0)) // (2 * self._sharing)) if self._gpu else 1
+
+    @property
+    def devices(self) -> int:
+        return 1
+
+    @property
+    def capacity(self) -> int:
+        """Idle judges get half of the host's memory and a quarter of the GPU's. The rest is for the one at work."""
+        on_host = host_memory() // (2 * self._sharing) // _JUDGE_HOST_BYTES
+        on_device = self._gpu.memory_bytes // 4 // _JUDGE_DEVICE_BYTES if self._gpu else on_host
+        return max(1, min(on_host, on_device))
+
+    def machine_for(self, task: Task) -> Machine:
+        return self.machine
 
     def prepare(self, task: Task) -> Preparation:
         judge = self._judge(task)

@@ -1,0 +1,28 @@
+"""Opens the evaluator that `--device` and `--ray` ask for."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from kernelagent.sandbox.cluster.remote import join_cluster
+from kernelagent.sandbox.devices import choose_several
+from kernelagent.sandbox.evaluator import Evaluator
+from kernelagent.sandbox.local import LocalEvaluator
+from kernelagent.sandbox.pool import Pool
+from kernelagent.sandbox.settings import JudgeSettings
+
+
+@contextmanager
+def open_evaluator(
+    device: str, settings: JudgeSettings, *, confined: bool = True, ray: str | None = None
+) -> Iterator[Evaluator]:
+    """With `ray`, the address of a running cluster, `device` chooses among the cluster's devices."""
+    if ray is not None:
+        with join_cluster(ray, device, settings, confined=confined) as remote:
+            yield Pool(remote)
+        return
+    names = choose_several(device)
+    with ExitStack() as stack:
+        local = [
+            stack.enter_context(LocalEvaluator(name, settings, confined=confined, sharing=len(names))) for name in names
+        ]
+        yield local[0] if len(local) == 1 else Pool(local)
