@@ -27,7 +27,7 @@ class Placed:
 
 
 def place(join: Join) -> list[Placed]:
-    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = ray.nodes()
     cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]}
     kind = _kind(join.device)
     handles = _start(_one_per_gpu() if kind == "cuda" else _one_per_node(cpus))
@@ -47,14 +47,14 @@ def place(join: Join) -> list[Placed]:
 
 
 def _kind(device: str) -> Literal["cuda", "cpu"]:
-    has_gpus = bool(ray.cluster_resources().get("GPU"))  # type: ignore[no-untyped-call]
+    has_gpus = bool(ray.cluster_resources().get("GPU"))
     if device in ("cuda", "all") and not has_gpus:
         raise UsageError("The Ray cluster has no GPU. Check `ray status`, or pass --device cpu.")
     return "cuda" if has_gpus and device != "cpu" else "cpu"
 
 
 def _one_per_gpu() -> list[dict[str, object]]:
-    if not (free := int(ray.available_resources().get("GPU", 0))):  # type: ignore[no-untyped-call]
+    if not (free := int(ray.available_resources().get("GPU", 0))):
         raise MachineError("Other jobs hold every GPU of the Ray cluster. Check `ray status`, and try again later.")
     return [{"num_gpus": 1}] * free
 
@@ -68,7 +68,7 @@ def _one_per_node(cpus: dict[str, float]) -> list[dict[str, object]]:
 
 def _start(places: list[dict[str, object]]) -> list[Any]:
     """They are not detached, so Ray ends them when this process dies."""
-    ray.cloudpickle.register_pickle_by_value(sys.modules[actor.__name__])  # type: ignore[no-untyped-call]
+    ray.cloudpickle.register_pickle_by_value(sys.modules[actor.__name__])
     remote: Any = ray.remote(actor.Actor)
     return [remote.options(num_cpus=0, max_concurrency=_CALLS_AT_ONCE, **place).remote() for place in places]
 
