@@ -85,8 +85,9 @@ class Connection:
         """Ray ends a dead driver's actors, and their processes follow."""
         self._closed = True
         self._process.kill()
-        with self._lock, self._process, self._output:
+        with self._lock, self._process:
             self._control.close()
+            self._output.close()
 
     def _broken(self) -> MachineError:
         with self._lock:
