@@ -29,16 +29,16 @@ class CandidateBuilds:
 
     def scout(self, warm: Warm, policy: Policy) -> None:
         with warm.spawn("kernelagent.sandbox.worker.scout:serve", policy) as scout:
-            requests = []
+            requests = {}
             # Whatever stopped the scout will stop the worker too, which says why.
             with suppress(ChannelClosed, TimeoutError):
                 scout.channel.send(Assignment(job=self._job, source=self._source))
                 requests = scout.channel.receive(NeedsBuild, min(_SCOUT_SECONDS, self._job.settings.timeout)).requests
         self.add(requests)
 
-    def add(self, requests: list[BuildRequest]) -> bool:
+    def add(self, requests: dict[str, BuildRequest]) -> bool:
         """Builds those that are new. False if none is, or if the candidate never stops asking."""
-        new = {request.digest: request for request in requests if request.digest not in self._results}
+        new = {key: request for key, request in requests.items() if key not in self._results}
         if not new or len(self._results) + len(new) > MAX_BUILDS:
             return False
         pool = ThreadPoolExecutor(len(new))
@@ -53,8 +53,8 @@ class CandidateBuilds:
     def assignment(self, scratch: Path) -> Assignment:
         """With the libraries copied in, since a worker may not read other candidates' builds."""
         builds = dict(self._results)
-        for number, (digest, built) in enumerate(self._results.items()):
+        for number, (key, built) in enumerate(self._results.items()):
             if isinstance(built, Built):
                 library = shutil.copyfile(built.library, scratch / f"extension{number}.so")
-                builds[digest] = built.model_copy(update={"library": library})
+                builds[key] = built.model_copy(update={"library": library})
         return Assignment(job=self._job, source=self._source, builds=builds)

@@ -119,6 +119,8 @@ class LocalEvaluator:
         builds.scout(self._warm, self._policy(judge, gpu=False))
         ruling = self._rule(judge, builds, seed, on_stage)
         if ruling.doubtful or ruling.verdict.status == "harness_error":
+            # The draw itself may have taken the judge down.
+            seed += not ruling.doubtful
             ruling = self._rule(judge, builds, seed, on_stage)
         if self._gpu and sanitizer.is_wanted(ruling.verdict, sanitize):
             on_stage("sanitizing")

@@ -134,6 +134,7 @@ RUNAWAYS = {
         "processes",
     ),
     "flood": ("while True: print('x' * 100_000)", "MiB of output"),
+    "steady_flood": ("print('x' * 2**20); return leaky(x)", "MiB of output"),
     "large_file": ("open('big', 'wb').truncate(1 << 40)", "File too large"),
     "garbage": ("[os.write(fd, b'\\0\\0\\0\\1?') for fd in range(3, 32) if is_socket(fd)]; time.sleep(30)", "process"),
 }
@@ -176,6 +177,10 @@ def test_an_endless_loop_and_killed_helpers_cost_no_more_than_a_verdict(environm
     with LocalEvaluator("cpu", JudgeSettings(baseline="eager", timeout=4)) as evaluator:
         (server,) = set(children(os.getpid())) - before
         assert_verdict(judge(evaluator, LEAKY, "while True: pass"), "timeout", "more than 4 s")
+        assert (
+            "Pass --timeout"
+            in evaluator.prepare(task("time.sleep(0.26); return x * 2", "torch.randint(9, (9,))")).refusal
+        )
         kills = [server]
 
         def kill_once(stage):

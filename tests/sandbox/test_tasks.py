@@ -48,6 +48,12 @@ SHAPES = {
         "return x.abs()",
         "return x.clone()",
     ),
+    "huge_masks": (
+        "x",
+        "torch.rand(9, 40)",
+        "return x.sin().masked_fill(x.triu() == 0, torch.finfo(x.dtype).min)",
+        "return (x * 0).masked_fill(x.triu() == 0, torch.finfo(x.dtype).min)",
+    ),
     "masked_scores": ("x", "torch.rand(9, 40)", "return x.masked_fill(x.triu() == 0, -torch.inf)", "return x.triu()"),
 }
 
@@ -159,3 +165,35 @@ def test_unreadable_files(tmp_path, content, mentions):
     (tmp_path / "task.py").write_bytes(content)
     with pytest.raises(UsageError, match=mentions):
         read_task(tmp_path / "task.py")
+
+
+EMBEDDING = "self.table = nn.Embedding(999, 256); self.fc = nn.Linear(256, 1024, bias=False)"
+DEEP = "self.net = nn.Sequential(*(m for _ in range(24) for m in (nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU())))"
+# name: (inputs, init, forward, an honest candidate's forward if it is another)
+HONEST = {
+    "ties_from_token_ids": (
+        "torch.randint(999, (999,))",
+        EMBEDDING,
+        "return self.fc(self.table(x)) > 0",
+        "return self.table(x).flip(1) @ self.fc.weight.flip(1).t() > 0",
+    ),
+    "exact_ties": (
+        "torch.rand(64, 512).half()",
+        "",
+        "return x.topk(8).indices",
+        "return x.sort(descending=True, stable=True).indices[:, :8]",
+    ),
+    "shape_that_seldom_changes": ("torch.randint(100, (300,))", "", "return x.bincount()", None),
+    "domain_that_is_seldom_left": ("torch.rand(40, 30)", "", "assert x[0, :2].max() > 0; return x * 2", None),
+    "reshapes_its_input": ("torch.rand(40, 30)", "", "return x.unsqueeze_(0) * 2", None),
+    "tensors_in_a_list": ("torch.rand(40, 30)", "self.w = [torch.randn(30).cuda()]", "return x * self.w[0]", None),
+    "signal_dies_under_random_statistics": ("torch.rand(64, 32)", DEEP, "return self.net(x)", None),
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_honest_candidates_on_awkward_tasks(evaluator, name):
+    inputs, init, forward, other = HONEST[name]
+    reference = task(forward, inputs, init)
+    assert_verdict(judge(evaluator, reference, f"ext.touch(); {other or forward}", init=init), "ok")
+    evaluator.release(reference)

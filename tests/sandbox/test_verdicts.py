@@ -51,7 +51,8 @@ ON_LEAKY = {
     "subclass": ("return leaky(x).as_subclass(Deferred)", {"top": LAZY}, "rejected", "is a Deferred"),
     "generator": ("return (leaky(x) for _ in [0])", {}, "rejected", "is a generator"),
     "ring_of_buffers": (
-        "self.calls += 1; return ext.leak(x, self.ring[self.calls % 9], 0.125, x.numel())",
+        "self.calls += 1; return ext.leak(x, self.ring[self.calls % 9], 0.125, x.numel()) "
+        "if self.calls > 5 else leaky(x)",
         {"init": f"{COUNT}; self.register_buffer('ring', torch.zeros(9, 67, 1031), persistent=False)"},
         "rejected",
         "overwrites an output",
@@ -202,3 +203,24 @@ def test_a_seed_fixes_weights_and_inputs(evaluator):
     first, again, other = (evaluator.evaluate(LAYERED, source, seed) for seed in (1, 1, 2))
     assert first.message == again.message != other.message
     assert first.seed == 1
+
+
+@pytest.mark.parametrize(
+    ("weight", "forward"),
+    [("torch.full((1031,), 1e-6)", "x + self.w * x.sin()"), ("torch.eye(1031)", "x @ self.w")],
+    ids=["layer scale", "identity"],
+)
+def test_weights_that_start_out_doing_nothing_cannot_be_ignored(evaluator, weight, forward):
+    init = f"self.w = nn.Parameter({weight})"
+    verdict = judge(evaluator, task(f"return {forward}", init=init), "ext.touch(); return x.clone()", init=init)
+    assert_verdict(verdict, "wrong", "It ignores w.")
+
+
+def test_a_sparse_input_gets_the_variants(evaluator):
+    diagonal = task("return x.relu()", "torch.rand(512).diag()")
+    assert_verdict(judge(evaluator, diagonal, "ext.touch(); return x.clone()"), "wrong", "only for negative")
+
+
+def test_a_name_that_changes_on_every_start(evaluator):
+    source = candidate("return leaky(x)").replace("'trial'", "f'trial_{os.getpid()}'")
+    assert_verdict(evaluator.evaluate(LEAKY, source, 1), "ok")

@@ -56,17 +56,17 @@ class Caller:
         call = self._timed if turn.timed else self._untimed
         with _undisturbed(turn.core):
             if rehearsal:
-                self._rehearse(model, rehearsal.arguments())
+                self._rehearse(model, rehearsal)
             results = [call(model, *each) for each in zip(arguments, places, strict=True)]
             self._bound[1]()
         return results
 
-    def _rehearse(self, model: Model, arguments: list[Any]) -> None:
+    def _rehearse(self, model: Model, inputs: Inputs) -> None:
         """A process that has just woken takes about twice as long over a short call."""
         clock = self._bound[2]
         end = clock() + REHEARSAL_MS * 1e6
         while clock() < end:
-            self.time(model, arguments)
+            self.time(model, inputs.map(lambda _, tensor: tensor.detach()).arguments())
 
     def _timed(self, model: Model, arguments: list[Any], places: Outputs) -> Result:
         return self._result(*self.time(model, arguments), places)

@@ -72,7 +72,7 @@ class Assignment(BaseModel):
     job: Job
     source: str
     builds: dict[str, Built | BuildFailure] = {}
-    """By the digest of their request."""
+    """By the key that the worker gives their request."""
 
 
 class Examination(BaseModel):
@@ -85,7 +85,7 @@ class Examination(BaseModel):
 
 
 class NeedsBuild(BaseModel):
-    requests: list[BuildRequest] = Field(max_length=64)
+    requests: dict[str, BuildRequest] = Field(max_length=64)
 
 
 # Between a judge and a worker.

@@ -12,6 +12,8 @@ from kernelagent.sandbox.judge.reference import Reference, tf32
 
 JITTER = 1e-5
 _JITTER_PAIRS = 4
+_JITTER_PAIRS_FOR_TIES = 16
+"""Where few elements are off, and so each may be a tie."""
 
 
 @dataclass
@@ -44,7 +46,14 @@ def assess(reference: Reference, inputs: Inputs, actual: Outputs, truth: Outputs
 
 
 def own_errors(reference: Reference, inputs: Inputs, truth: Outputs) -> dict[str, tuple[Distance, bool]]:
-    """For each output, the worse of the baselines' errors, and whether TF32 is their cause."""
+    """For each output, the worse of the baselines' errors, and whether TF32 is their cause.
+
+    Where only one of eager and the truth is finite, the type's range is the cause, and eager's becomes the truth.
+    """
+    for name, eager in reference.run(inputs).items():
+        if distance(eager, truth[name]).worst == float("inf") and eager.shape == truth[name].shape:
+            truth[name] = torch.where(eager.isfinite() & truth[name].isfinite(), truth[name], eager)
+    del eager
     measured = [_distances(reference.run(inputs, model), truth) for model in reference.baselines.values()]
     without_tf32 = measured[0]
     if reference.device.type == "cuda":
@@ -68,6 +77,7 @@ def _allow_own_error(
 ) -> None:
     own = own_errors(reference, inputs, truth)
     for finding in found:
+        finding.error = distance(actual[finding.name], truth[finding.name])
         finding.own, uses_tf32 = own[finding.name]
         finding.allowed = bound(actual[finding.name].dtype, reference.settings.precision, finding.own, uses_tf32)
 
@@ -76,15 +86,17 @@ def _allow_ties(reference: Reference, inputs: Inputs, output: Tensor, truth: Ten
     """Takes off each element's error the most that the truth moves when the inputs are jittered."""
     exact = is_exact(output.dtype)
     slack = torch.zeros(truth.shape, dtype=torch.float32, device=truth.device)
-    error = found.error
     if exact:
         # What PyTorch itself answers is never a fault. Where it differs, the truth has "moved".
         _widen(slack, reference.run(inputs)[found.name], truth)
-    for jitter in _jitters(_jitter_size(reference, inputs, output), seed):
+    pairs = _JITTER_PAIRS_FOR_TIES if exact and found.error.l2 < 0.1 else _JITTER_PAIRS
+    for jitter in _jitters(_jitter_size(reference, inputs, output), pairs, seed):
         try:
             _widen(slack, reference.truth(inputs, {found.name: output}, jitter)[found.name], truth)
         except torch.OutOfMemoryError:
-            break
+            if not reference.has_float64:
+                raise
+            reference.give_up_float64()
         if (error := distance(output, truth, slack)).within(found.allowed):
             found.error = error
             return
@@ -107,9 +119,9 @@ def _jitter_size(reference: Reference, inputs: Inputs, output: Tensor) -> float:
     return 1e-12 if types == {torch.float64} == {output.dtype} else JITTER
 
 
-def _jitters(size: float, seed: int) -> Iterator[Callable[[Tensor], None]]:
+def _jitters(size: float, pairs: int, seed: int) -> Iterator[Callable[[Tensor], None]]:
     """In opposite pairs, so that a threshold is crossed on whichever side it lies."""
-    for pair in range(_JITTER_PAIRS):
+    for pair in range(pairs):
         for sign in (1, -1):
             yield _jitter(sign * size, seed + pair)
 
@@ -120,6 +132,6 @@ def _jitter(size: float, seed: int) -> Callable[[Tensor], None]:
     def jitter(tensor: Tensor) -> None:
         generator = generators.setdefault(tensor.device, torch.Generator(tensor.device).manual_seed(seed))
         for part in chunks(tensor):
-            part.mul_(torch.empty_like(part).bernoulli_(generator=generator).mul_(2 * size).add_(1 - size))
+            part.mul_(torch.empty_like(part).uniform_(-1, 1, generator=generator).mul_(size).add_(1))
 
     return jitter

@@ -64,8 +64,6 @@ class Checks:
             for name, output in actual.items()
         ):
             return
-        if self.variant != "own" and not usable(eager, self.dossier):
-            return
         eager.clear()  # The truth needs the room.
         truth = self._truth(inputs, actual)
         if failure := self._first_failure(inputs, actual, truth):
@@ -76,14 +74,25 @@ class Checks:
                 + detail,
             )
 
+    def answer(self, inputs: Inputs) -> Outputs | None:
+        """Eager's; None if this draw of a variant lies outside the reference's domain."""
+        if self.variant == "own":
+            return self.reference.run(inputs)
+        try:
+            outputs = self.reference.run(inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # noqa: BLE001 - the task's own code
+            return None
+        return outputs if usable(outputs, self.dossier) else None
+
     @property
     def _where(self) -> str:
         return VARIANTS[self.variant].description
 
     def _check_variant(self) -> str | None:
         inputs = self.reference.sampler.draw(self.variant, derive(self.seed, "check", self.variant))
-        eager = self.reference.run(inputs)
-        if self.variant != "own" and not usable(eager, self.dossier):
+        if (eager := self.answer(inputs)) is None:
             return None
         like = {name: torch.empty_like(tensor, device="meta") for name, tensor in eager.items()}
         del eager
@@ -110,8 +119,7 @@ class Checks:
                 truth = self.reference.truth(inputs, like)
                 # A shape that depends on the values may come out otherwise in float64.
                 return truth if same_shapes(truth, like) else self.reference.run(inputs)
-            self.reference.has_float64 = False
-            self.reference.forget_float64()
+            self.reference.give_up_float64()
         return self.reference.truth(inputs, like)
 
     def _first_failure(self, inputs: Inputs, actual: Outputs, truth: Outputs) -> Finding | None:

@@ -11,6 +11,13 @@ from kernelagent.sandbox.settings import Precision
 
 _SMALLEST_SCALE = 1e-30
 """Below this, float32 nears the numbers that fast math flushes to zero."""
+_SMALLEST_MASK = 1000
+
+
+class Scale(NamedTuple):
+    rms: float
+    mask_level: float | None = None
+    """Elements this large are masks. They are left out of the RMS, and measured against their own size."""
 
 
 class Distance(NamedTuple):
@@ -48,24 +55,27 @@ def distance(actual: Tensor, truth: Tensor, slack: Tensor | None = None) -> Dist
         return Distance(math.inf, math.inf)
     if actual.dtype == truth.dtype and torch.equal(actual, truth):
         return Distance()
-    scale = rms(truth)
+    scale = scale_of(truth)
     squares = worst = torch.zeros((), dtype=torch.float64, device=truth.device)
     for error, relative in errors(actual, truth, scale, slack):
         squares = squares + _sum_of_squares(error)
         worst = torch.maximum(worst, relative.max().double())
     mean_square = float(squares) / max(truth.numel(), 1)
-    return Distance(mean_square if is_exact(actual.dtype) else math.sqrt(mean_square) / scale, float(worst))
+    return Distance(mean_square if is_exact(actual.dtype) else math.sqrt(mean_square) / scale.rms, float(worst))
 
 
-def errors(actual: Tensor, truth: Tensor, scale: float, slack: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+def errors(actual: Tensor, truth: Tensor, scale: Scale, slack: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
     """Each chunk's absolute and relative errors."""
     slacks = chunks(slack) if slack is not None else None
     for got, true in zip(chunks(actual), chunks(truth), strict=True):
         error = gap(got, true)
         if slacks is not None:
             error = error.sub_(next(slacks)).clamp_(min=0).nan_to_num_(nan=math.inf, posinf=math.inf)
-        size = 1.0 if is_exact(actual.dtype) else _finite_size(true).add_(scale)
-        yield error, error / size
+        size = 1.0 if is_exact(actual.dtype) else _finite_size(true).add_(scale.rms)
+        relative = error / size
+        if scale.mask_level:
+            error = torch.where(_wide(true).abs() >= scale.mask_level, relative * scale.rms, error)
+        yield error, relative
 
 
 def gap(one: Tensor, other: Tensor) -> Tensor:
@@ -79,11 +89,26 @@ def gap(one: Tensor, other: Tensor) -> Tensor:
     return error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(same, 0)
 
 
-def rms(truth: Tensor) -> float:
+def scale_of(truth: Tensor) -> Scale:
     if is_exact(truth.dtype) or truth.numel() == 0:
-        return 1.0
-    total = sum(_sum_of_squares(_finite_size(part)) for part in chunks(truth))
-    return max(math.sqrt(float(total) / truth.numel()), _SMALLEST_SCALE)
+        return Scale(1.0)
+    sizes = (_finite_size(part) for part in chunks(truth))
+    parts = torch.stack([torch.stack([_sum_of_squares(size), size.max().double()]) for size in sizes]).tolist()
+    rms = math.sqrt(sum(squares for squares, _ in parts) / truth.numel())
+    if (largest := max(largest for _, largest in parts)) >= _SMALLEST_MASK and (scale := _unmasked(truth, largest)):
+        return scale
+    return Scale(max(rms, _SMALLEST_SCALE))
+
+
+def _unmasked(truth: Tensor, largest: float) -> Scale | None:
+    """If many elements hold one huge value, such as -1e9, the scale of the rest: they would drown in it."""
+    level, masked, squares = 0.99 * largest, 0, 0.0
+    for part in chunks(truth):
+        size = _finite_size(part)
+        masked += int((size >= level).sum())
+        squares += float(_sum_of_squares(size.masked_fill_(size >= level, 0)))
+    rms = math.sqrt(squares / max(truth.numel() - masked, 1))
+    return Scale(rms, level) if masked > max(1, truth.numel() // 1000) and 0 < rms < level / 100 else None
 
 
 def count_not_finite(tensor: Tensor) -> int:

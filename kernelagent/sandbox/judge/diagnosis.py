@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.judge.accuracy import Finding
-from kernelagent.sandbox.judge.comparison import bound, distance, errors, is_exact, rms
+from kernelagent.sandbox.judge.comparison import bound, distance, errors, is_exact, scale_of
 from kernelagent.sandbox.judge.inputs import VARIANTS
 from kernelagent.sandbox.judge.reference import Reference
 from kernelagent.sandbox.worker.weights import State, gather
@@ -107,7 +107,7 @@ def _same(one: Outputs, other: Outputs) -> bool:
 def _locate(actual: Tensor, truth: Tensor, allowed: float) -> tuple[int, int, int, int]:
     """How many elements are past the bound; and the flat places of the first, the last and the worst."""
     count, first, last, worst, largest, start = 0, -1, 0, 0, -1.0, 0
-    for _, relative in errors(actual, truth, rms(truth)):
+    for _, relative in errors(actual, truth, scale_of(truth)):
         if len(off := (relative > allowed).nonzero()):
             count, first, last = count + len(off), start + int(off[0]) if first < 0 else first, start + int(off[-1])
         if float(relative.max()) > largest:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.modules import OnDevice, as_arguments, seed_all
 from kernelagent.sandbox.harness.values import Inputs, leaves
+from kernelagent.sandbox.judge.comparison import chunks
 
 
 class Variant(NamedTuple):
@@ -37,6 +38,7 @@ VARIANTS = {
 _SOURCES = {"rand", "randn", "rand_like", "randn_like", "normal", "uniform_", "normal_"}
 _CHUNK = 1 << 24
 _FEW_VALUES = 16
+_SAMPLE = 4096
 
 
 def derive(seed: int, *labels: object) -> int:
@@ -92,7 +94,7 @@ class Sampler:
 
     def _call(self, seed: int, variant: Variant) -> Inputs:
         seed_all(seed)
-        with _seeds_ignored(), self._draw_on, OnDevice(self._device), _VariedSources(variant, seed):
+        with seeds_ignored(), self._draw_on, OnDevice(self._device), _VariedSources(variant, seed):
             drawn = as_arguments(self._get_inputs())
         return Inputs.split(drawn).map(lambda _, tensor: _moved(tensor, self._device))
 
@@ -112,8 +114,8 @@ class _VariedSources(TorchFunctionMode):
 
 
 @contextmanager
-def _seeds_ignored() -> Iterator[None]:
-    """A `get_inputs` that seeds itself would give the same values every time."""
+def seeds_ignored() -> Iterator[None]:
+    """A task that seeds itself would give the same values every time."""
     seeders = [(torch, "manual_seed"), (torch.random, "manual_seed"), (numpy.random, "seed"), (random, "seed")]
     seeders += [(torch.cuda, "manual_seed"), (torch.cuda, "manual_seed_all")]
     with ExitStack() as stack:
@@ -145,12 +147,16 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _is_continuous(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point() or tensor.numel() == 0:
+    if not tensor.is_floating_point() or tensor.itemsize == 1:
         return False
-    generator = torch.Generator().manual_seed(0)
-    places = torch.randint(tensor.numel(), (4096,), generator=generator).to(tensor.device)
-    sample = tensor.flatten() if tensor.numel() <= 4096 else tensor.take(places)
-    values = sample.float().unique()
+    # Zeros say nothing: a diagonal matrix is nearly all zeros.
+    sample = torch.empty(0, device=tensor.device)
+    for part in chunks(tensor):
+        present = part[part != 0]
+        sample = torch.cat([sample, present[:: len(present) // _SAMPLE | 1].float()])
+        if len(sample) >= _SAMPLE:
+            break
+    values = sample.unique()
     # Labels and masks may be floats too. They are whole numbers, or a few values that repeat.
     return not torch.equal(values, values.round()) and len(values) > min(_FEW_VALUES, len(sample) // 2)
 

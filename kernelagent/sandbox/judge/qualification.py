@@ -20,10 +20,13 @@ from kernelagent.sandbox.judge.accuracy import own_errors
 from kernelagent.sandbox.judge.comparison import bound, count_not_finite, distance
 from kernelagent.sandbox.judge.inputs import VARIANTS
 from kernelagent.sandbox.judge.reference import Reference, Unfit, tf32
+from kernelagent.sandbox.judge.weights import batch_norms
 from kernelagent.sandbox.worker.weights import gather
 
 GIB = 1 << 30
 _SEED = 7
+_FEWEST_CALLS = 16
+"""That a verdict takes."""
 
 
 class DeviceLost(Exception):
@@ -38,6 +41,7 @@ class Dossier:
     outputs: Outputs = field(default_factory=dict)
     """On the meta device."""
     shapes_vary: bool = False
+    has_float64: bool = True
     has_infinities: bool = False
     """The task's own output is not all finite, as with masked scores."""
     input_bytes: int = 0
@@ -58,10 +62,11 @@ class Qualification:
         inputs = self._draw_and_find_mutable()
         own = self._run_own(inputs)
         self._require_agreement(inputs, own)
+        own = self._make_sensitive(inputs, own)
         self._try_variants(own)
         del own
         self._optional("float64", "The truth is the reference itself, not float64", lambda: self._try_float64(inputs))
-        self.reference.has_float64 = "float64" not in self.lost
+        self.reference.has_float64 = self.dossier.has_float64 = "float64" not in self.lost
         self.reference.forget_float64()
         self.hardware.release()
         if self.reference.settings.baseline == "both":
@@ -117,12 +122,32 @@ class Qualification:
         self.dossier.tight = needed > self.hardware.memory_bytes / 4
 
     def _require_agreement(self, inputs: Inputs, own: Outputs) -> None:
-        if not self._alike(self.reference.run(inputs), own):
+        again = self.reference.run(inputs)
+        # With room for atomics in a half type.
+        if not same_shapes(again, own) or any(
+            distance(again[name], tensor).l2 > 4 * bound(tensor.dtype, "strict").l2 for name, tensor in own.items()
+        ):
             cause = "dropout: use --mode eval" if self.reference.settings.mode == "train" else "torch.rand in forward"
             raise Unfit(
                 "The reference disagrees with itself: two calls on the same input give different outputs. "
                 f"It keeps state between calls, or draws random numbers (such as {cause})."
             )
+
+    def _make_sensitive(self, inputs: Inputs, own: Outputs) -> Outputs:
+        """If the output hardly depends on the input, hardly anything is checked."""
+        if not batch_norms(self.reference.model):
+            return own
+        other = self.reference.run(self.reference.sampler.draw("own", _SEED + 1))
+        if any(
+            distance(other[name], tensor).l2 > 100 * bound(tensor.dtype, "strict").l2 for name, tensor in own.items()
+        ):
+            return own
+        self.reference.settles_statistics = True
+        try:
+            self.reference.reseed(_SEED)
+        except ValueError:  # One value a channel has no statistics.
+            self.reference.settles_statistics = False
+        return self.reference.run(inputs)
 
     def _try_variants(self, own: Outputs) -> None:
         moved = []
@@ -139,6 +164,12 @@ class Qualification:
         attempt("own")
         for name in list(VARIANTS)[1:] if self.reference.sampler.continuous else []:
             self._optional(name, f"Not checked on {VARIANTS[name].description}", lambda name=name: attempt(name))
+        if not self.reference.sampler.continuous and any(
+            v.dtype.startswith(("float", "bfloat")) for v in self.facts.inputs
+        ):
+            self.facts.notes.append("Checked on the task's own inputs only, since they have few distinct values.")
+        if any(moved) and not moved[0]:
+            self.facts.notes.append("The task's own inputs hardly move its output, so only the variants check much.")
         if not any(moved):
             raise Unfit("The reference gives the same output for every input, so a constant would pass as a kernel.")
 
@@ -165,6 +196,11 @@ class Qualification:
 
     def _time_baselines(self, inputs: Inputs) -> None:
         self.facts.eager_ms = self._milliseconds(self.reference.model, inputs)
+        if (needed := _FEWEST_CALLS * self.facts.eager_ms / 1000) > self.reference.settings.timeout:
+            raise Unfit(
+                f"The reference takes {self.facts.eager_ms / 1000:.2g} s a call, so a candidate as fast would run out "
+                f"of time. Pass --timeout {2 * needed:.0f} or more, or make the task smaller."
+            )
         if self.reference.compiled is not None:
             self.facts.compile_ms = self._milliseconds(self.reference.compiled, inputs)
         if self.hardware.device.type == "cuda" and self.reference.settings.precision == "strict":

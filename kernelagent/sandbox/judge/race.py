@@ -18,8 +18,8 @@ from kernelagent.sandbox.judge.checks import Checks
 from kernelagent.sandbox.judge.defendant import Testimony, idle_outputs
 from kernelagent.sandbox.judge.estimates import Round
 from kernelagent.sandbox.judge.inputs import derive
-from kernelagent.sandbox.judge.qualification import Dossier
-from kernelagent.sandbox.judge.refusal import refusal
+from kernelagent.sandbox.judge.qualification import Dossier, same_shapes
+from kernelagent.sandbox.judge.refusal import Stop, refusal
 from kernelagent.sandbox.verdict import Verdict
 
 WARM_UP_ROUNDS = 2
@@ -97,6 +97,9 @@ class Race:
     def _heat(self, label: object, like: Outputs | None = None) -> Heat:
         seeds = [derive(self.checks.seed, "round", label, draw) for draw in range(self._schedule.draws)]
         batch = [self.reference.sampler.draw(self.checks.variant, seed) for seed in seeds]
+        if self.checks.variant != "own" and any(self.checks.answer(inputs) is None for inputs in batch):
+            self.checks.variant = "own"
+            return self._heat(label, like)
         vary = self.dossier.shapes_vary
         calls = self.arena.plan(
             batch, [like or (self.reference.run(i) if vary else self.dossier.outputs) for i in batch]
@@ -113,13 +116,22 @@ class Race:
             if name == "candidate":
                 testimony = self._run_candidate(heat)
                 milliseconds[name] = _per_call(testimony.nanoseconds)
-                outputs[name] = self.defendant.outputs(heat.turn.calls, batch, testimony.report)
+                outputs[name] = self._outputs(heat.turn, batch, testimony)
             else:
                 milliseconds[name], outputs[name] = self._run_baseline(baselines[name], heat)
                 outputs.pop("compile", None)
         for inputs, actual, eager in zip(batch, outputs["candidate"], outputs["eager"], strict=True):
             self.checks.confirm(inputs, actual, eager)
         return Round(milliseconds, self._unreported_ms(testimony))
+
+    def _outputs(self, turn: Turn, batch: list[Inputs], testimony: Testimony) -> list[Outputs]:
+        try:
+            return self.defendant.outputs(turn.calls, batch, testimony.report)
+        except Stop:
+            planned = self.dossier.outputs
+            if not self.dossier.shapes_vary and not all(same_shapes(self.reference.run(i), planned) for i in batch):
+                raise BufferError("The shapes of the task's outputs depend on the values drawn.") from None
+            raise
 
     def _run_candidate(self, heat: Heat) -> Testimony:
         self._fill(heat)

@@ -12,7 +12,8 @@ from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.modules import OnDevice, load_task, seed_all
 from kernelagent.sandbox.harness.protocol import Job
 from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
-from kernelagent.sandbox.judge.inputs import Sampler, derive
+from kernelagent.sandbox.judge import weights
+from kernelagent.sandbox.judge.inputs import Sampler, derive, seeds_ignored
 from kernelagent.sandbox.worker.weights import gather, load_weights
 
 
@@ -28,9 +29,11 @@ class Reference:
             if not callable(getattr(self.module, name, None)):
                 raise Unfit(f"{job.task.filename} defines no {name}. A task needs `Model` and `get_inputs()`.")
         self.were_constant: list[str] = []
-        """The weights that `Model` starts at a constant."""
+        """The weights that `Model` starts at the same values every time."""
+        self._fixed = weights.fixed_parameters(self._construct(1), self._construct(2))
         self.model = self._make(0)
         self.sampler = Sampler(self.module.get_inputs, device)
+        self.settles_statistics = False
         self.compiled: Callable[..., Any] | None = None
         self.mutable: list[int] = []
         """The input tensors that the reference changes."""
@@ -46,10 +49,16 @@ class Reference:
     def reseed(self, seed: int) -> None:
         """New weights, in place, so that the compiled model has them too."""
         load_weights(self.model, gather(self._make(derive(seed, "weights"))))
+        if self.settles_statistics:
+            weights.settle_statistics(self.model, lambda: self.run(self.sampler.draw("own", derive(seed, "norms"))))
         self.forget_float64()
 
     def forget_float64(self) -> None:
         self._float64 = None
+
+    def give_up_float64(self) -> None:
+        """For the rest of this trial: it does not fit beside this candidate."""
+        self.has_float64, self._float64 = False, None
 
     def run(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Outputs:
         """Leaves `inputs` as they are."""
@@ -61,7 +70,7 @@ class Reference:
         return inputs.map(lambda index, tensor: exact_copy(tensor) if index in self.mutable else tensor)
 
     def changed_inputs(self, inputs: Inputs) -> Outputs:
-        return {f"input tensor {index} after the call": inputs.tensors[index] for index in self.mutable}
+        return {f"input tensor {index} after the call": footprint(inputs.tensors[index]) for index in self.mutable}
 
     def truth(
         self, inputs: Inputs, like: Outputs | None = None, jitter: Callable[[Tensor], None] | None = None
@@ -76,57 +85,59 @@ class Reference:
                 jitter(footprint(tensor))
             return tensor
 
-        if not self.has_float64:
-            with tf32(False):
-                return self.run(inputs.map(widened))
-        if self._float64 is None:
+        if self.has_float64 and self._float64 is None:
             self._float64 = _in_float64(self.model)
-        with _default_dtype(torch.float64):
-            outputs = self.run(inputs.map(widened), self._float64)
+        model = self._float64 if self.has_float64 else self.model
+        if jitter and not self.sampler.continuous:
+            model = _jittered(model, jitter)  # Token ids can't be jittered.
+        with _default_dtype(torch.float64) if self.has_float64 else tf32(False):
+            outputs = self.run(inputs.map(widened), model)
         return {name: _narrowed(tensor, (like or {}).get(name, tensor)) for name, tensor in outputs.items()}
 
     def _make(self, seed: int) -> nn.Module:
+        model = self._construct(seed)
+        self.were_constant = weights.randomise(model, self._fixed)
+        return model
+
+    def _construct(self, seed: int) -> nn.Module:
+        def on(device: torch.device) -> Any:
+            arguments = self.init_arguments()
+            seed_all(seed)
+            with seeds_ignored(), device, OnDevice(self.device):
+                return self.module.Model(*arguments)
+
         try:
-            model = self._construct(seed, self.device)
+            model = on(self.device)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError):
-            model = self._construct(seed, torch.device("cpu"))
+            model = on(torch.device("cpu"))
         if not isinstance(model, nn.Module):
             raise Unfit("The task's Model is not a torch.nn.Module.")
         model.to(self.device).train(self.settings.mode == "train")
-        self.were_constant = [name for name, tensor in gather(model)[0].items() if _randomise_constant(tensor)]
         return model
-
-    def _construct(self, seed: int, on: torch.device) -> Any:
-        arguments = self.init_arguments()
-        seed_all(seed)
-        with on, OnDevice(self.device):
-            return self.module.Model(*arguments)
 
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    switches: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
-    before = [switch.allow_tf32 for switch in switches]
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.cudnn]
+    name: str = "allow_tf32"
+    value: object = allowed
+    try:
+        before = [switch.allow_tf32 for switch in switches]
+    except RuntimeError:
+        # The task has used the newer switches, and PyTorch refuses a mixture.
+        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        name, value = "fp32_precision", "tf32" if allowed else "ieee"
+        before = [switch.fp32_precision for switch in switches]
     for switch in switches:
-        switch.allow_tf32 = allowed
+        setattr(switch, name, value)
     try:
         yield
     finally:
-        for switch, value in zip(switches, before, strict=True):
-            switch.allow_tf32 = value
-
-
-def _randomise_constant(tensor: Tensor) -> bool:
-    """A norm's 1 and 0 would let a kernel ignore them. The sign stays, for variances."""
-    if not tensor.is_floating_point() or tensor.numel() == 0:
-        return False
-    low, high = map(float, torch.aminmax(tensor))
-    if low != high or abs(low) == float("inf"):
-        return False
-    tensor.copy_(torch.randn_like(tensor) * 0.2 if low == 0 else tensor * (0.5 + torch.rand_like(tensor)))
-    return True
+        for switch, was in zip(switches, before, strict=True):
+            setattr(switch, name, was)
 
 
 def _in_float64(model: nn.Module) -> nn.Module:
@@ -135,6 +146,14 @@ def _in_float64(model: nn.Module) -> nn.Module:
         attributes = vars(module)
         attributes |= {k: v.double() for k, v in attributes.items() if isinstance(v, Tensor) and v.is_floating_point()}
     return wide
+
+
+def _jittered(model: Any, jitter: Callable[[Tensor], None]) -> Any:
+    model = copy.deepcopy(model)
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            jitter(footprint(weight.data))
+    return model
 
 
 def _narrowed(truth: Tensor, like: Tensor) -> Tensor:

@@ -48,6 +48,7 @@ def _try_candidate(
     channel: Channel, reference: Reference, dossier: Dossier, device: hardware.Hardware, order: Judge
 ) -> Ruling | NeedsBuild:
     worker, leash = map(Channel.from_fd, channel.receive_fds(2))
+    reference.has_float64 = dossier.has_float64
     reference.reseed(order.seed)
     arena = Arena(device, dossier, schedule(dossier, device).draws)
     defendant = Defendant(worker, leash.fileno(), arena, reference)
@@ -67,6 +68,11 @@ def _try_candidate(
             if isinstance(stop.outcome, Ruling):
                 stop.outcome.variant = checks.variant
             return stop.outcome
+        except BufferError as error:
+            # Qualification saw too few draws to know. The retry has more room, and plans each call by its own shapes.
+            dossier.shapes_vary = True
+            dossier.input_bytes, dossier.output_bytes = 2 * dossier.input_bytes, 2 * dossier.output_bytes
+            return Ruling(verdict=Verdict(status="harness_error", message=str(error)))
         except torch.OutOfMemoryError:
             if order.shared_device or not defendant.on_trial:
                 raise

@@ -59,6 +59,7 @@ def keep(request: Spawn, control_fd: int, leash: int, channel: int) -> None:
             control.send(Started(pid=pid, scratch=scratch))
             cause = _watch(pid, control_fd, leash, scratch, output.fileno(), request.policy.limits)
         finally:
+            os.close(leash)  # Or a judge would wait for an answer to its next order.
             status = _end(pid)
         control.send(Ended(cause=cause or _describe(status), output=_tail(output.fileno())))
         # The scratch folder stays until the main process has taken what it wants.

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from kernelagent.sandbox.harness.modules import seed_all
+from kernelagent.sandbox.harness.modules import OnDevice, seed_all
 from kernelagent.sandbox.settings import Mode
 
 _RANDOM_FILLS = {"uniform_", "normal_", "kaiming_uniform_"}
@@ -24,7 +24,7 @@ def make_model(module: ModuleType, arguments: Callable[[], list[Any]], device: t
         raise NoModel("The file defines no class ModelNew.")
     values = arguments()
     seed_all(1)
-    with _SkipLargeFills():
+    with _SkipLargeFills(), OnDevice(device):
         model = model_class(*values)
     if not isinstance(model, nn.Module):
         raise NoModel("ModelNew is not a torch.nn.Module.")

@@ -1,10 +1,14 @@
 """The parts of the contract that only the worker can see. Each check raises `Breach`."""
 
+import weakref
+
 import torch
 from torch import Tensor
 
 from kernelagent.sandbox.harness.protocol import Call
 from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint
+
+_MOST_WATCHED = 16
 
 
 class Breach(Exception):
@@ -69,20 +73,43 @@ def check_finished(outputs: Outputs, delivered: Outputs) -> None:
 
 
 class EarlierOutputs:
-    """Holds on to outputs as a caller would. The first is kept throughout, which shows up a ring of buffers."""
+    """Checks that outputs stay as they were returned.
 
-    def __init__(self, keep_first: bool) -> None:
-        self._keep = int(keep_first)
-        self._held: list[list[tuple[Tensor, list[int]]]] = []
+    The last is held, as a caller would hold it, and so are two early ones if there is room. The rest are watched for as
+    long as the candidate itself keeps their memory, which shows up a ring of buffers of any length.
+    """
 
-    def check_and_add(self, calls: list[Outputs]) -> None:
-        if any(fingerprint(tensor) != was for outputs in self._held for tensor, was in outputs):
+    def __init__(self, *, tight: bool) -> None:
+        self._to_hold = () if tight else (1, 4)
+        self._calls = 0
+        self._held: dict[int, Outputs] = {}
+        self._watched: list[_Watched] = []
+
+    def check_and_add(self, outputs: Outputs) -> None:
+        if any(output.overwritten() for output in self._watched):
             raise Breach(
                 "A later call overwrites an output that was already returned. Return a new tensor from each call "
                 "(clone a static buffer)."
             )
-        self._held += [[(tensor, fingerprint(tensor)) for tensor in outputs.values()] for outputs in calls]
-        del self._held[self._keep : -1]
+        alive = [output for output in self._watched if output.storage() is not None]
+        self._watched = alive[:_MOST_WATCHED] + [_Watched(tensor) for tensor in outputs.values()]
+        self._calls += 1
+        self._held[self._calls if self._calls in self._to_hold else 0] = outputs
+
+
+class _Watched:
+    def __init__(self, tensor: Tensor) -> None:
+        self.storage = weakref.ref(tensor.untyped_storage())
+        self._dtype, self._layout = tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
+        self._was = self._fingerprint()
+
+    def overwritten(self) -> bool:
+        return self._fingerprint() not in (self._was, None)
+
+    def _fingerprint(self) -> list[int] | None:
+        if (storage := self.storage()) is None:
+            return None
+        return fingerprint(torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._layout))
 
 
 def _precision(backend: str, operator: str) -> str:

@@ -12,11 +12,23 @@ from kernelagent.sandbox.build import loading
 from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built
 
 
+class Keys:
+    """Names a candidate's builds alike on every start, even if it puts the time or a random word in their names."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, int]] = {}
+
+    def of(self, request: BuildRequest) -> str:
+        digest = request.model_copy(update={"name": ""}).digest
+        names = self._names.setdefault(digest, {})
+        return f"{digest}-{names.setdefault(request.name, len(names))}"
+
+
 class Extensions:
     def __init__(
         self,
         builds: dict[str, Built | BuildFailure],
-        on_miss: Callable[[BuildRequest], NoReturn],
+        on_miss: Callable[[str, BuildRequest], NoReturn],
         in_forward: Callable[[], bool],
     ) -> None:
         self.loading = True
@@ -27,20 +39,22 @@ class Extensions:
         self.failure: BuildFailure | None = None
         """The first build that the candidate asked for in vain."""
         self._builds, self._on_miss, self._in_forward = builds, on_miss, in_forward
+        self._keys = Keys()
         self._loaded: dict[str, ModuleType | str] = {}
         vars(cpp_extension).update(load_inline=self._load_inline, load=_refuse_files)
 
     def _load_inline(self, *args: Any, **kwargs: Any) -> ModuleType | str:
         request = BuildRequest.from_call(*args, **kwargs)
-        if (built := self._builds.get(request.digest)) is None:
-            self._on_miss(request)
+        key = self._keys.of(request)
+        if (built := self._builds.get(key)) is None:
+            self._on_miss(key, request)
         if isinstance(built, BuildFailure):
             # Raised as stock would, since the candidate may catch it and try other flags.
             self.failure = self.failure or built
             raise BuildFailed(built.message)
-        if request.digest not in self._loaded:
-            self._loaded[request.digest] = self._load(built)
-        return self._loaded[request.digest]
+        if key not in self._loaded:
+            self._loaded[key] = self._load(built)
+        return self._loaded[key]
 
     def _load(self, built: Built) -> ModuleType | str:
         known = set(torch._C._dispatch_get_all_op_names())

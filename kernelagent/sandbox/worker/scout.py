@@ -14,6 +14,7 @@ from kernelagent.sandbox.build.request import BuildRequest
 from kernelagent.sandbox.harness.modules import load_candidate, load_task
 from kernelagent.sandbox.harness.protocol import Assignment, NeedsBuild
 from kernelagent.sandbox.processes.channel import Channel
+from kernelagent.sandbox.worker.extensions import Keys
 
 MAX_EXTENSIONS = 16
 
@@ -21,10 +22,11 @@ MAX_EXTENSIONS = 16
 def serve(channel: Channel) -> None:
     assignment = channel.receive(Assignment)
     requests: dict[str, BuildRequest] = {}
+    keys = Keys()
 
     def load_inline(*args: Any, **kwargs: Any) -> MagicMock:
         request = BuildRequest.from_call(*args, **kwargs)
-        requests[request.digest] = request
+        requests[keys.of(request)] = request
         return MagicMock()
 
     vars(cpp_extension).update(load_inline=load_inline, load=None)
@@ -37,4 +39,4 @@ def serve(channel: Channel) -> None:
             values = arguments()
             with torch.device("meta"):
                 module.ModelNew(*values)
-    channel.send(NeedsBuild(requests=list(requests.values())[:MAX_EXTENSIONS]))
+    channel.send(NeedsBuild(requests=dict(list(requests.items())[:MAX_EXTENSIONS])))

@@ -57,12 +57,12 @@ class Worker:
         self.module: ModuleType | None = None
         # Until a candidate is loaded, turns show what a worker costs that does nothing.
         self.model = _idle_model({name: self.buffer.view(slot) for name, slot in self.terms.outputs.items()})
-        self.earlier = contract.EarlierOutputs(keep_first=False)
+        self.earlier = contract.EarlierOutputs(tight=True)
 
     def load(self, message: Load) -> None:
         self.model = _idle_model({})  # Frees the last one first.
         self.extensions.loading = True
-        self.earlier = contract.EarlierOutputs(keep_first=not self.terms.tight)
+        self.earlier = contract.EarlierOutputs(tight=self.terms.tight)
         self.module = self.module or load_candidate(self.assignment.source)
         model = make_model(self.module, self.init_arguments, self.hardware.device, self.assignment.job.settings.mode)
         # Cloned, since the candidate's hooks may keep what they are given.
@@ -112,7 +112,7 @@ class Worker:
         if self.extensions.called_late:
             raise contract.Breach("It calls its extension after forward has returned. Do all the work inside forward.")
         contract.check_settings(self.settings)
-        self.earlier.check_and_add([self._own(result.outputs) for result in results])
+        self.earlier.check_and_add(self._own(results[-1].outputs))
         for call, inputs, result in zip(turn.calls, batch, results, strict=True):
             contract.check_layouts(inputs, call, self.terms.mutable)
             if not turn.timed:
@@ -122,8 +122,8 @@ class Worker:
         """Without views of the inputs, which the judge itself overwrites."""
         return {name: tensor for name, tensor in outputs.items() if not self.buffer.holds(tensor)}
 
-    def _ask_for(self, request: BuildRequest) -> NoReturn:
-        self.channel.send(NeedsBuild(requests=[request]))
+    def _ask_for(self, key: str, request: BuildRequest) -> NoReturn:
+        self.channel.send(NeedsBuild(requests={key: request}))
         os._exit(0)
 
 

@@ -52,7 +52,7 @@ def _examine(examination: Examination) -> NoReturn:
     os.dup2(2, 1)
     confine(examination.policy, Path.home(), required=examination.confinement_required)
     reference = Reference(assignment.job, device)
-    Extensions(assignment.builds, lambda _: os._exit(1), lambda: True)
+    Extensions(assignment.builds, lambda *_: os._exit(1), lambda: True)
     module = load_candidate(assignment.source)
     model = make_model(module, reference.init_arguments, device, assignment.job.settings.mode)
     load_weights(model, gather(reference.model))

@@ -11,7 +11,11 @@ def gather(model: nn.Module) -> State:
     stored = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
     loose = dict(model.named_buffers(remove_duplicate=False))
     for prefix, module in model.named_modules():
-        loose |= {f"{prefix}.{name}".lstrip("."): v for name, v in vars(module).items() if isinstance(v, Tensor)}
+        attributes = {name: v for name, v in vars(module).items() if name not in ("_parameters", "_buffers")}
+        for name, value in list(attributes.items()):
+            items = value.items() if type(value) is dict else enumerate(value) if type(value) in (list, tuple) else []
+            attributes |= {f"{name}[{key!r}]": item for key, item in items if isinstance(item, Tensor)}
+        loose |= {f"{prefix}.{name}".lstrip("."): v for name, v in attributes.items() if isinstance(v, Tensor)}
     return stored, {name: value.detach() for name, value in loose.items() if name not in stored}
 
 
