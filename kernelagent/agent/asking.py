@@ -1,6 +1,6 @@
 """Gets one reply, and stores it before anything else happens."""
 
-from kernelagent.agent.llm import LLM, ContextOverflow, OutOfReplies, OutOfTime
+from kernelagent.agent.llm import LLM, ContextOverflow, OutOfMoney, OutOfReplies, OutOfTime
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.strategy import requests_for
 from kernelagent.errors import UsageError
@@ -23,7 +23,7 @@ def ask(store: Store, plan: Plan, llm: LLM, seconds: float | None, observer: Obs
         except ContextOverflow as overflow:
             cause = str(overflow)
             observer.note("A request did not fit the model's context, so a shorter one is tried.")
-        except (OutOfReplies, OutOfTime):
+        except (OutOfMoney, OutOfReplies, OutOfTime):
             store.withdraw(attempt)
             raise
         else:

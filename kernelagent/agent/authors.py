@@ -22,7 +22,7 @@ class NoReplies:
 
 @contextmanager
 def open_llm(
-    author: Author, budget: Budget, observer: Observer, stored: EndpointSettings | None = None
+    author: Author, budget: Budget, observer: Observer, stored: EndpointSettings | None = None, *, patient: bool = False
 ) -> Iterator[tuple[LLM, EndpointSettings | None]]:
     """The LLM, and the settings that the run records."""
     if author.replies:
@@ -33,7 +33,7 @@ def open_llm(
     connection = resolve(author.endpoint, stored)
     from kernelagent.agent.endpoint.client import Endpoint  # The openai package is slow to import.
 
-    with Endpoint(connection, on_text=observer.writing, on_retry=observer.note) as endpoint:
+    with Endpoint(connection, on_text=observer.writing, on_retry=observer.note, patient=patient) as endpoint:
         if budget.max_cost and not endpoint.price_known:
             raise UsageError(
                 f"--max-cost cannot be kept, because the price of {connection.settings.model} is not known. "

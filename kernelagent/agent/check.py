@@ -32,7 +32,7 @@ def check(
             verdict = evaluator.evaluate(
                 task, source, new_seed(), on_stage=lambda stage: observer.stage(f"{candidate}: {stage}")
             )
-            return verdict.model_copy(update={"candidate": _name(candidate)})
+            return verdict.model_copy(update={"candidate": name_of(candidate)})
 
         pool = ThreadPoolExecutor(evaluator.slots)
         try:
@@ -45,6 +45,6 @@ def check(
     return verdicts
 
 
-def _name(path: Path) -> str:
+def name_of(path: Path) -> str:
     """A file name may hold bytes that JSON can't."""
     return str(path).encode(errors="replace").decode()

@@ -1,36 +1,45 @@
 """Opens the evaluator that the options ask for, and readies it for a task."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Target
 from kernelagent.errors import TaskError, UsageError
+from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.record import Bench, Run
+from kernelagent.sandbox import opening
 from kernelagent.sandbox.devices import list_gpus
 from kernelagent.sandbox.evaluator import Evaluator
-from kernelagent.sandbox.local import LocalEvaluator
 from kernelagent.sandbox.settings import JudgeSettings
 from kernelagent.tasks.task import Task
 
 
 @contextmanager
 def open_evaluator(target: Target, settings: JudgeSettings, observer: Observer) -> Iterator[Evaluator]:
-    with LocalEvaluator(target.device, settings, confined=not target.unconfined) as evaluator:
+    with opening.open_evaluator(target.device, settings, confined=not target.unconfined, ray=target.ray) as evaluator:
         if target.device == "auto" and evaluator.machine.kind == "cpu":
             observer.note("No NVIDIA GPU was found, so this runs on the CPU, with inline C++ in place of CUDA.")
         yield evaluator
 
 
-def evaluator_for(run: Run, target: Target) -> LocalEvaluator:
+def evaluator_for(run: Run, target: Target) -> AbstractContextManager[Evaluator]:
     """On the kind of device that the run's candidates were written for, and on the run's terms."""
-    kind = run.machine.kind
+    return _reopen(run.folder, run.machine.kind, run.settings, target)
+
+
+def evaluator_for_batch(batch: Batch, target: Target) -> AbstractContextManager[Evaluator]:
+    return _reopen(batch.folder, batch.manifest.kind, batch.manifest.settings, target)
+
+
+def _reopen(folder: Path, kind: str, settings: JudgeSettings, target: Target) -> AbstractContextManager[Evaluator]:
     device = kind if target.device == "auto" else target.device
-    if kind == "cuda" and (device == "cpu" or not list_gpus()):
-        raise UsageError(f"The candidates of {run.folder} are CUDA, so they need an NVIDIA GPU. Run this on one.")
-    if kind == "cpu" and device.startswith("cuda"):
-        raise UsageError(f"The candidates of {run.folder} are C++ for the CPU. Leave out --device, or start a new run.")
-    return LocalEvaluator(device, run.settings, confined=not target.unconfined)
+    if kind == "cuda" and (device == "cpu" or not (target.ray or list_gpus())):
+        raise UsageError(f"The candidates of {folder} are CUDA, so they need an NVIDIA GPU. Run this on one.")
+    if kind == "cpu" and device.startswith(("cuda", "all")):
+        raise UsageError(f"The candidates of {folder} are C++ for the CPU. Leave out --device, or start a new run.")
+    return opening.open_evaluator(device, settings, confined=not target.unconfined, ray=target.ray)
 
 
 def prepare(evaluator: Evaluator, task: Task, observer: Observer) -> Bench:
@@ -40,4 +49,4 @@ def prepare(evaluator: Evaluator, task: Task, observer: Observer) -> Bench:
         raise TaskError(f"{task.filename} cannot be used. {preparation.refusal}")
     for note in preparation.notes:
         observer.note(note)
-    return Bench(machine=evaluator.machine, preparation=preparation)
+    return Bench(machine=evaluator.machine_for(task), preparation=preparation)

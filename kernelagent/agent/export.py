@@ -41,12 +41,13 @@ def export(
     format: Format = "module",
     attempt: str | None = None,
     force: bool = False,
-    open_evaluator: Callable[[], Evaluator],
+    open_evaluator: Callable[[], Evaluator | contextlib.AbstractContextManager[Evaluator]],
 ) -> Exported:
     """`open_evaluator` is called only if there is something to check, and what it returns is closed."""
     chosen, code, recorded = _choose(run, attempt)
-    _require_vacant(output, force)
-    with contextlib.closing(open_evaluator()) as evaluator:
+    require_vacant(output, force)
+    opened = open_evaluator()
+    with opened if isinstance(opened, contextlib.AbstractContextManager) else contextlib.closing(opened) as evaluator:
         here = _bench(run, evaluator)
         source = code if format == "plain" else render_module(run, chosen, here)
         verdict = evaluator.evaluate(run.task, source, new_seed(), stock=True)
@@ -84,7 +85,7 @@ def _bench(run: Run, evaluator: Evaluator) -> Bench:
     preparation = evaluator.prepare(run.task)
     if preparation.refusal:
         raise TaskError(preparation.refusal)
-    return Bench(machine=evaluator.machine, preparation=preparation)
+    return Bench(machine=evaluator.machine_for(run.task), preparation=preparation)
 
 
 def _require_ok(verdict: Verdict, attempt: Attempt, format: Format) -> None:
@@ -98,7 +99,7 @@ def _require_ok(verdict: Verdict, attempt: Attempt, format: Format) -> None:
         )
 
 
-def _require_vacant(output: Path, force: bool) -> None:
+def require_vacant(output: Path, force: bool) -> None:
     with _writing(output):
         if output.is_dir():
             raise UsageError(f"{output} is a folder. Name a file, such as {output / 'fast.py'}.")
@@ -120,7 +121,7 @@ def _write(output: Path, source: str, force: bool) -> None:
                 file.write(source.encode())
                 file.flush()
                 os.fsync(file.fileno())
-            _require_vacant(output, force)  # Again, since the check takes a minute or more.
+            require_vacant(output, force)  # Again, since the check takes a minute or more.
             draft.replace(output)
         finally:
             draft.unlink(missing_ok=True)

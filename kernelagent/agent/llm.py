@@ -17,6 +17,10 @@ class OutOfTime(Exception):
     """The caller's time ran out before the reply was complete."""
 
 
+class OutOfMoney(Exception):
+    """The cost budget that this run shares with others is spent."""
+
+
 class LLM(Protocol):
     def complete(self, request: Request, seconds: float | None = None) -> Reply:
         """The reply, within `seconds` if given. May be called from several threads.

@@ -1,10 +1,12 @@
 """How the work tells a view what is happening."""
 
+from kernelagent.runs.batch.record import Batch
+from kernelagent.runs.batch.result import TaskResult
 from kernelagent.runs.record import Attempt, Run
 
 
 class Observer:
-    """This one ignores everything. `stage` and `note` may be called from any thread."""
+    """This one ignores everything. `stage`, `note` and the `task_` methods may be called from any thread."""
 
     def started(self, run: Run) -> None:
         """The run's folder exists. `run` is kept up to date from here on."""
@@ -20,3 +22,25 @@ class Observer:
 
     def judged(self, attempt: Attempt) -> None:
         """The attempt has a new verdict, or its recheck."""
+
+    def batch_started(self, batch: Batch, tasks: int) -> None:
+        """The batch's folder exists, and so many of its tasks are to be worked on."""
+
+    def task_judged(self, task: str, attempt: Attempt) -> None:
+        """As `judged`, for a task of a batch."""
+
+    def task_ended(self, result: TaskResult) -> None:
+        """A task of a batch has had its turn."""
+
+
+class TaskObserver(Observer):
+    """Passes on what one task of a batch tells, but for its stages: among many tasks they are noise."""
+
+    def __init__(self, task: str, batch: Observer) -> None:
+        self._task, self._batch = task, batch
+
+    def note(self, text: str) -> None:
+        self._batch.note(f"{self._task}: {text}")
+
+    def judged(self, attempt: Attempt) -> None:
+        self._batch.task_judged(self._task, attempt)

@@ -15,6 +15,7 @@ class Target(BaseModel):
     """Where code is run. It is never stored, so a run from elsewhere has no say in it."""
 
     device: str = "auto"
+    ray: str | None = None
     unconfined: bool = False
 
 

@@ -16,15 +16,19 @@ from kernelagent.sandbox.verdict import Verdict
 
 def replay(path: Path, target: Target, observer: Observer, *, only_best: bool, new_seeds: bool) -> Replay:
     run = read_run(path)
-    chosen = [attempt for attempt in run.answered if attempt is run.best or not only_best]
-    if not chosen:
+    if not (run.best if only_best else run.answered):
         raise UsageError(f"{path} has no {'correct candidate' if only_best else 'reply'} to replay.")
     with evaluator_for(run, target) as evaluator:
-        machine = prepare(evaluator, run.task, observer).machine
-        if machine != run.machine:
-            observer.note(f"The run was measured on another machine: {run.machine.name}, PyTorch {run.machine.torch}.")
-        seen: dict[str, Verdict] = {}
-        verdicts = [_judge(run, attempt, evaluator, observer, seen, new_seeds=new_seeds) for attempt in chosen]
+        return replay_on(run, evaluator, observer, only_best=only_best, new_seeds=new_seeds)
+
+
+def replay_on(run: Run, evaluator: Evaluator, observer: Observer, *, only_best: bool, new_seeds: bool) -> Replay:
+    chosen = [attempt for attempt in run.answered if attempt is run.best or not only_best]
+    machine = prepare(evaluator, run.task, observer).machine
+    if machine != run.machine:
+        observer.note(f"The run was measured on another machine: {run.machine.name}, PyTorch {run.machine.torch}.")
+    seen: dict[str, Verdict] = {}
+    verdicts = [_judge(run, attempt, evaluator, observer, seen, new_seeds=new_seeds) for attempt in chosen]
     now = result_of(run).model_copy(update={"machine": machine, "attempts": verdicts, "best": fastest(verdicts)})
     return Replay(
         **dict(now),

@@ -4,7 +4,7 @@ import time
 
 from kernelagent.agent.asking import ask
 from kernelagent.agent.judging import judge_waiting, recheck_winner
-from kernelagent.agent.llm import LLM, OutOfReplies, OutOfTime
+from kernelagent.agent.llm import LLM, OutOfMoney, OutOfReplies, OutOfTime
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.strategy import next_round, spent_budget
 from kernelagent.runs.record import Stop
@@ -34,6 +34,8 @@ def _play_rounds(store: Store, llm: LLM, evaluator: Evaluator, observer: Observe
                 ask(store, plan, llm, seconds_left, observer)
         except OutOfReplies:
             return "replies"
+        except OutOfMoney:
+            return "cost"
         except OutOfTime:
             return "minutes"
         finally:

@@ -1,13 +1,13 @@
 """Replies taken from files, in place of a model's."""
 
 import codecs
-import re
 from pathlib import Path
 
 from kernelagent.agent.llm import OutOfReplies
 from kernelagent.errors import UsageError
 from kernelagent.prompts.reply import MAX_REPLY_CHARACTERS
 from kernelagent.runs.exchange import Reply, Request, Usage
+from kernelagent.tasks.discovery import natural_order
 
 
 class StoredReplies:
@@ -21,7 +21,7 @@ class StoredReplies:
             raise UsageError(f"Cannot read the replies in {path}: {error.strerror}.") from None
         if not files:
             raise UsageError(f"There are no replies at {path}. Give a text file, or a folder with one for each reply.")
-        self._files = sorted(files, key=_natural_order)
+        self._files = sorted(files, key=lambda file: natural_order(file.name))
 
     def __len__(self) -> int:
         return len(self._files)
@@ -41,9 +41,3 @@ def read_reply_file(path: Path) -> str:
             return text.read(MAX_REPLY_CHARACTERS + 1)
     except OSError as error:
         raise UsageError(f"Cannot read the reply {path}: {error.strerror}.") from None
-
-
-def _natural_order(path: Path) -> tuple[list[int | str], str]:
-    """Puts `2.txt` before `10.txt`."""
-    parts = re.split(r"([0-9]+)", path.name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path.name

@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
+from kernelagent.cli import batches, records
 from kernelagent.cli import options as o
-from kernelagent.cli.endings import conclude, exit_with, working
-from kernelagent.errors import MachineError
+from kernelagent.cli.endings import conclude, exit_with, require_linux, working
+from kernelagent.errors import MachineError, UsageError
 
 app = Typer(
     help="Turns a PyTorch module into a faster one with LLM-written CUDA, and checks that it is right.",
@@ -66,9 +67,16 @@ def optimize(
 
 @app.command()
 def check(
-    task: o.TaskFile,
-    candidates: Annotated[list[Path], Argument(metavar="CANDIDATE.py...", help="Each defines ModelNew.")],
-    device: o.Device = "auto",
+    task: Annotated[Path, Argument(metavar="TASK.py", help="A task, or a folder of tasks.")],
+    candidates: Annotated[
+        list[Path],
+        Argument(
+            metavar="CANDIDATE.py...",
+            help="Each defines ModelNew. For a folder of tasks, a folder of them in KernelBench's naming.",
+        ),
+    ],
+    device: o.Devices = "auto",
+    ray: o.Ray = None,
     precision: o.Precision = "strict",
     mode: o.Mode = "eval",
     baseline: o.Baseline = "both",
@@ -77,15 +85,21 @@ def check(
     json: o.Json = False,
 ) -> None:
     """Judge candidates written elsewhere; no LLM."""
-    with working(json) as progress:
-        from kernelagent.agent.check import check
-        from kernelagent.agent.options import Target, checked
-        from kernelagent.sandbox.settings import JudgeSettings
+    require_linux()
+    from kernelagent.agent.check import check
+    from kernelagent.agent.options import Target, checked
+    from kernelagent.sandbox.settings import JudgeSettings
 
-        settings = checked(JudgeSettings, precision=precision, mode=mode, baseline=baseline, timeout=timeout)
-        target = Target(device=device, unconfined=unconfined)
+    settings = checked(JudgeSettings, precision=precision, mode=mode, baseline=baseline, timeout=timeout)
+    target = Target(device=device, ray=ray, unconfined=unconfined)
+    if task.is_dir():
+        batches.check(task, candidates, settings, target, json)
+    with working(json) as progress:
         verdicts = check(task, candidates, settings, target, progress, on_verdict=progress.checked)
     exit_with(verdicts, passed=all(verdict.status == "ok" for verdict in verdicts))
+
+
+app.command()(batches.batch)
 
 
 @app.command()
@@ -102,24 +116,32 @@ def resume(
     attempts: o.Attempts = None,
     max_cost: o.MaxCost = None,
     max_minutes: o.MaxMinutes = None,
-    device: o.RunDevice = "auto",
+    task_cost: o.TaskCost = None,
+    task_minutes: o.TaskMinutes = None,
+    max_requests: o.MaxRequests = None,
+    device: o.RunDevices = "auto",
+    ray: o.Ray = None,
     unconfined: o.Unconfined = False,
     json: o.Json = False,
 ) -> None:
-    """Go on with a run. Options left out stay as they were."""
-    with working(json) as progress:
-        from kernelagent.agent.optimize import resume
-        from kernelagent.agent.options import Target, checked
-        from kernelagent.runs.catalog import find_run
-        from kernelagent.runs.record import Budget
+    """Go on with a run or a batch. Options left out stay as they were."""
+    require_linux()
+    from kernelagent.agent.optimize import resume
+    from kernelagent.agent.options import Target, checked
+    from kernelagent.runs.batch.store import is_batch
+    from kernelagent.runs.catalog import find_run
+    from kernelagent.runs.record import Budget
 
-        resumed = resume(
-            find_run(run),
-            Target(device=device, unconfined=unconfined),
-            o.author(model, base_url, temperature, max_tokens, reasoning_effort, context, extra_body, replies),
-            checked(Budget, attempts=attempts, max_cost=max_cost, max_minutes=max_minutes),
-            progress,
-        )
+    path, target = find_run(run), Target(device=device, ray=ray, unconfined=unconfined)
+    author = o.author(model, base_url, temperature, max_tokens, reasoning_effort, context, extra_body, replies)
+    if is_batch(path):
+        limits = o.limits(attempts, max_cost, max_minutes, task_cost, task_minutes, max_requests)
+        batches.resume(path, target, author, limits, json)
+    if {task_cost, task_minutes, max_requests} != {None}:
+        raise UsageError(f"--task-cost, --task-minutes and --max-requests are for a batch, and {path} is a single run.")
+    with working(json) as progress:
+        budget = checked(Budget, attempts=attempts, max_cost=max_cost, max_minutes=max_minutes)
+        resumed = resume(path, target, author, budget, progress)
     sys.exit(conclude(resumed, progress, json))
 
 
@@ -128,19 +150,24 @@ def replay(
     run: o.RunName,
     best: Annotated[bool, Option("--best", help="Only the best attempt.")] = False,
     new_seeds: Annotated[bool, Option("--new-seeds", help="Draw new inputs in place of the recorded ones.")] = False,
-    device: o.RunDevice = "auto",
+    device: o.RunDevices = "auto",
+    ray: o.Ray = None,
     unconfined: o.Unconfined = False,
     json: o.Json = False,
 ) -> None:
     """Judge the stored replies again, here; no LLM."""
-    with working(json) as progress:
-        from kernelagent.agent.options import Target
-        from kernelagent.agent.replay import replay
-        from kernelagent.runs.catalog import find_run
-        from kernelagent.terminal import screen, views
+    require_linux()
+    from kernelagent.agent.options import Target
+    from kernelagent.agent.replay import replay
+    from kernelagent.runs.batch.store import is_batch
+    from kernelagent.runs.catalog import find_run
+    from kernelagent.terminal import screen, views
 
-        target = Target(device=device, unconfined=unconfined)
-        replayed = replay(find_run(run), target, progress, only_best=best, new_seeds=new_seeds)
+    path, target = find_run(run), Target(device=device, ray=ray, unconfined=unconfined)
+    if is_batch(path):
+        batches.replay(path, target, json, only_best=best, new_seeds=new_seeds)
+    with working(json) as progress:
+        replayed = replay(path, target, progress, only_best=best, new_seeds=new_seeds)
     views.replay(progress.screen, replayed)
     if json:
         screen.print_json(replayed)
@@ -150,26 +177,34 @@ def replay(
 @app.command()
 def export(
     run: o.RunName,
-    output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="The file to write.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="The file; for a batch, a folder.")],
     format: Annotated[
         Literal["module", "plain"], Option(help="module: a drop-in for Model. plain: the bare candidate.")
     ] = "module",
     attempt: Annotated[str | None, Option(metavar="ID", help="Another attempt than the best.")] = None,
     force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,
-    device: o.RunDevice = "auto",
+    device: o.RunDevices = "auto",
+    ray: o.Ray = None,
     unconfined: o.Unconfined = False,
     json: o.Json = False,
 ) -> None:
-    """Write the best solution as one file."""
-    with working(json) as progress:
-        from kernelagent.agent.evaluators import evaluator_for
-        from kernelagent.agent.export import export
-        from kernelagent.agent.options import Target
-        from kernelagent.runs.catalog import find_run
-        from kernelagent.runs.store import read_run
-        from kernelagent.terminal import screen, views
+    """Write the best solution as one file; for a batch, one for each task."""
+    require_linux()
+    from kernelagent.agent.evaluators import evaluator_for
+    from kernelagent.agent.export import export
+    from kernelagent.agent.options import Target
+    from kernelagent.runs.batch.store import is_batch
+    from kernelagent.runs.catalog import find_run
+    from kernelagent.runs.store import read_run
+    from kernelagent.terminal import screen, views
 
-        stored, target = read_run(find_run(run)), Target(device=device, unconfined=unconfined)
+    path, target = find_run(run), Target(device=device, ray=ray, unconfined=unconfined)
+    if is_batch(path):
+        if attempt is not None:
+            raise UsageError(f"--attempt is for a single run. Export one of those under {path / 'tasks'}.")
+        batches.export(path, output, target, json, format=format, force=force)
+    with working(json) as progress:
+        stored = read_run(path)
         progress.stage("Building the export as its user will, and checking it")
         exported = export(
             stored,
@@ -184,58 +219,8 @@ def export(
         screen.print_json(exported)
 
 
-@app.command()
-def runs(json: o.Json = False) -> None:
-    """List the runs under ./runs, oldest first."""
-    from kernelagent.runs.catalog import read_stored_runs
-    from kernelagent.terminal import screen, views
-
-    if json:
-        views.listing_as_json(screen.Screen(sys.stderr), read_stored_runs())
-    else:
-        views.listing(screen.Screen(sys.stdout), read_stored_runs())
-
-
-@app.command()
-def show(
-    run: o.RunName,
-    attempt: Annotated[str | None, Argument(metavar="[ID]", help="Print its prompt, reply, code and feedback.")] = None,
-    json: o.Json = False,
-) -> None:
-    """Print a run's attempts, or all of one attempt."""
-    from kernelagent.runs.catalog import find_run
-    from kernelagent.runs.result import result_of
-    from kernelagent.runs.store import read_run
-    from kernelagent.terminal import screen, views
-
-    stored = read_run(find_run(run))
-    if json:
-        screen.print_json(result_of(stored) if attempt is None else stored.attempt(attempt))
-    elif attempt is None:
-        views.overview(screen.Screen(sys.stdout), stored)
-    else:
-        views.attempt(screen.Screen(sys.stdout), stored.attempt(attempt))
-
-
-@app.command()
-def report(
-    run: o.RunName,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="PATH", help="By default, report.html in the run's folder.")
-    ] = None,
-    json: o.Json = False,
-) -> None:
-    """Write a run as one self-contained HTML page."""
-    from kernelagent.runs.catalog import find_run
-    from kernelagent.runs.report.page import write_report
-    from kernelagent.runs.store import read_run
-    from kernelagent.terminal import screen
-
-    written = write_report(read_run(find_run(run)), output)
-    if json:
-        screen.print_json(written)
-    else:
-        screen.Screen(sys.stdout).line(f"Wrote {written.path}")
+for command in (records.runs, records.show, records.report):
+    app.command()(command)
 
 
 @app.command()

@@ -29,13 +29,18 @@ def ending() -> Iterator[None]:
         _fail(f"Error: the system refused an operation: {error}.", error, MachineError.exit_code)
 
 
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise MachineError("Candidates can be run on Linux only. On Windows use WSL 2; on a Mac, a Linux machine.")
+
+
 @contextmanager
 def working(json: bool) -> Iterator["Progress"]:
     """Around work that runs code. With `json`, a run that is cut short is printed as far as it got."""
     # `ending` is needed in here too, or typer would take a Ctrl-C before its note is shown.
     with ending():
-        if sys.platform != "linux":
-            raise MachineError("Candidates can be run on Linux only. On Windows use WSL 2; on a Mac, a Linux machine.")
+        require_linux()
+        from kernelagent.runs.batch.result import batch_result
         from kernelagent.runs.result import result_of
         from kernelagent.terminal.progress import Progress
         from kernelagent.terminal.screen import print_json
@@ -47,6 +52,8 @@ def working(json: bool) -> Iterator["Progress"]:
         except (KernelAgentError, KeyboardInterrupt):
             if json and progress.run:
                 print_json(result_of(progress.run))
+            elif json and progress.batch:
+                print_json(batch_result(progress.batch))
             raise
 
 

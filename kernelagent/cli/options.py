@@ -10,12 +10,22 @@ from kernelagent.errors import UsageError
 
 if TYPE_CHECKING:
     from kernelagent.agent.options import Author
+    from kernelagent.runs.batch.record import Limits
 
 TaskFile = Annotated[Path, Argument(metavar="TASK.py", help="Defines Model, get_inputs and get_init_inputs.")]
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, the start of its name under ./runs, or latest.")]
 
 Device = Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="auto takes the GPU, or the CPU if there is none.")]
-RunDevice = Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="auto takes the kind of device that the run used.")]
+Devices = Annotated[
+    str,
+    Option(
+        metavar="auto|cpu|all|cuda[:N],...", help="auto takes one GPU, or the CPU if there is none; all, every GPU."
+    ),
+]
+RunDevices = Annotated[
+    str, Option(metavar="auto|cpu|all|cuda[:N],...", help="auto takes the kind of device that the run used.")
+]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Judge on the devices of a running Ray cluster.")]
 Precision = Annotated[
     Literal["strict", "reduced"],
     Option(help="strict: as accurate as the reference. reduced: TF32, fp16 and bf16 arithmetic is allowed inside."),
@@ -41,9 +51,34 @@ Replies = Annotated[Path | None, Option(metavar="PATH", help="Take the replies f
 Attempts = Annotated[int | None, Option(metavar="N", help="Replies for the whole run; 10 in a new one.")]
 MaxCost = Annotated[float | None, Option(metavar="USD", help="Send no request once the whole run has cost this.")]
 MaxMinutes = Annotated[float | None, Option(metavar="M", help="Stop once the whole run has searched this long.")]
+TaskCost = Annotated[float | None, Option(metavar="USD", help="As --max-cost, for each task of a batch.")]
+TaskMinutes = Annotated[float | None, Option(metavar="M", help="As --max-minutes, for each task of a batch.")]
+MaxRequests = Annotated[int | None, Option(metavar="N", help="A batch's requests under way at once; 16 in a new one.")]
 
 RunDir = Annotated[Path | None, Option(metavar="DIR", help="Where to store the run; by default, under ./runs.")]
 Json = Annotated[bool, Option("--json", help="Standard output is JSON only; progress goes to standard error.")]
+
+
+def limits(
+    attempts: int | None,
+    max_cost: float | None,
+    max_minutes: float | None,
+    task_cost: float | None,
+    task_minutes: float | None,
+    max_requests: int | None,
+) -> "Limits":
+    from kernelagent.agent.options import checked
+    from kernelagent.runs.batch.record import Limits
+
+    return checked(
+        Limits,
+        attempts=attempts,
+        max_cost=max_cost,
+        max_minutes=max_minutes,
+        task_cost=task_cost,
+        task_minutes=task_minutes,
+        max_requests=max_requests,
+    )
 
 
 def author(

@@ -7,6 +7,8 @@ from datetime import datetime
 from pathlib import Path
 
 from kernelagent.errors import MachineError, UsageError
+from kernelagent.runs.batch.record import Batch
+from kernelagent.runs.batch.store import MANIFEST, is_batch, read_batch
 from kernelagent.runs.record import Run
 from kernelagent.runs.store import HEADER, read_header, read_run
 from kernelagent.tasks.task import Task
@@ -15,8 +17,11 @@ RUNS = Path("runs")
 
 
 def new_folder(task: Task) -> Path:
+    return new_folder_named(re.sub(r"[^A-Za-z0-9_]+", "_", task.name)[:60])
+
+
+def new_folder_named(name: str) -> Path:
     """Creates a folder under `./runs` that no other process has taken."""
-    name = re.sub(r"[^A-Za-z0-9_]+", "_", task.name)[:60]
     stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     try:
         RUNS.mkdir(exist_ok=True)
@@ -33,16 +38,17 @@ def new_folder(task: Task) -> Path:
 
 
 def stored_runs() -> list[Path]:
-    """The runs under `./runs`, oldest first."""
-    return sorted((header.parent for header in RUNS.glob(f"*/{HEADER}")), key=lambda run: (_age(run), run))
+    """The runs and batches under `./runs`, oldest first."""
+    folders = {file.parent for name in (HEADER, MANIFEST) for file in RUNS.glob(f"*/{name}")}
+    return sorted(folders, key=lambda run: (_age(run), run))
 
 
-def read_stored_runs() -> dict[Path, Run | UsageError]:
+def read_stored_runs() -> dict[Path, Run | Batch | UsageError]:
     """One that can't be read does not hide the others."""
-    runs: dict[Path, Run | UsageError] = {}
+    runs: dict[Path, Run | Batch | UsageError] = {}
     for path in stored_runs():
         try:
-            runs[path] = read_run(path)
+            runs[path] = read_batch(path) if is_batch(path) else read_run(path)
         except UsageError as error:
             runs[path] = error
     return runs
@@ -50,7 +56,7 @@ def read_stored_runs() -> dict[Path, Run | UsageError]:
 
 def find_run(name: str) -> Path:
     """`name` is a path, `latest`, or the start of one name under `./runs`."""
-    if os.path.lexists(Path(name, HEADER)):
+    if os.path.lexists(Path(name, HEADER)) or is_batch(Path(name)):
         return Path(name)
     runs = stored_runs()
     if name == "latest" and runs:
@@ -69,7 +75,7 @@ def find_run(name: str) -> Path:
 
 def _age(run: Path) -> float:
     try:
-        return read_header(run).created.timestamp()
+        return (read_batch(run).manifest if is_batch(run) else read_header(run)).created.timestamp()
     except UsageError:
         # A damaged run keeps its place, so that `latest` reports it instead of quietly taking an older one.
         return run.stat().st_mtime

@@ -127,15 +127,7 @@ class Run(BaseModel):
 
     @property
     def usage(self) -> Usage:
-        """The sum over all replies. The cost is that of those whose price is known."""
-        parts = [attempt.reply.usage for attempt in self.attempts if attempt.reply]
-        costs = [part.cost_usd for part in parts if part.cost_usd is not None]
-        return Usage(
-            input_tokens=sum(part.input_tokens for part in parts),
-            output_tokens=sum(part.output_tokens for part in parts),
-            cost_usd=sum(costs) if costs else None,
-            estimated=any(part.estimated for part in parts),
-        )
+        return total_usage(attempt.reply.usage for attempt in self.attempts if attempt.reply)
 
     def attempt(self, id: str) -> Attempt:
         """The attempt with this id. Leading zeros may be left out."""
@@ -148,6 +140,18 @@ class Run(BaseModel):
     def first_with(self, code: str) -> Attempt:
         """The earliest attempt that gave this code, which some attempt did."""
         return next(attempt for attempt in self.attempts if attempt.code == code)
+
+
+def total_usage(usages: Iterable[Usage]) -> Usage:
+    """The cost is that of those whose price is known."""
+    parts = list(usages)
+    costs = [part.cost_usd for part in parts if part.cost_usd is not None]
+    return Usage(
+        input_tokens=sum(part.input_tokens for part in parts),
+        output_tokens=sum(part.output_tokens for part in parts),
+        cost_usd=sum(costs) if costs else None,
+        estimated=any(part.estimated for part in parts),
+    )
 
 
 def fastest(verdicts: Iterable[Verdict]) -> Verdict | None:

@@ -176,7 +176,7 @@ def create_run(path: Path, header: Header, task: Task, bench: Bench) -> Iterator
     except OSError as error:
         raise MachineError(f"Cannot create {path}: {error.strerror}. Name another place with --run-dir.") from None
     folder = Folder(path)
-    with _locked(folder):
+    with locked(folder):
         require_vacant(path)
         for name, source in {task.filename: task.source, **task.helpers}.items():
             folder.write(f"task/{name}", source)
@@ -188,7 +188,7 @@ def create_run(path: Path, header: Header, task: Task, bench: Bench) -> Iterator
 @contextlib.contextmanager
 def open_run(path: Path) -> Iterator[Store]:
     read_header(path)  # No lock file is left in a folder that is not a run.
-    with _locked(Folder(path)):
+    with locked(Folder(path)):
         yield Store(read_run(path))
 
 
@@ -202,7 +202,7 @@ def require_vacant(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Folder) -> Iterator[None]:
+def locked(folder: Folder) -> Iterator[None]:
     """The kernel drops the lock when its process dies, so none is ever stale."""
     with contextlib.ExitStack() as stack:
         try:

@@ -22,12 +22,12 @@ class Task(BaseModel):
     def _is_a_bare_name(cls, filename: str) -> str:
         if "/" in filename:
             raise ValueError(f"{filename!r} is not a file name")
-        return _inside(filename)
+        return inside(filename)
 
     @field_validator("helpers")
     @classmethod
     def _stay_inside(cls, helpers: dict[str, str]) -> dict[str, str]:
-        return {_inside(path): text for path, text in helpers.items()}
+        return {inside(path): text for path, text in helpers.items()}
 
     @property
     def name(self) -> str:
@@ -38,7 +38,7 @@ class Task(BaseModel):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
 
-def _inside(path: str) -> str:
+def inside(path: str) -> str:
     """Runs get passed around, and these names become files."""
     if "\0" in path or any(part in ("", ".", "..") for part in path.split("/")):
         raise ValueError(f"{path!r} points outside the task's folder")

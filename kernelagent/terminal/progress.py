@@ -10,9 +10,12 @@ from rich.spinner import Spinner
 
 from kernelagent.agent.observer import Observer
 from kernelagent.runs import wording
-from kernelagent.runs.record import Attempt, Run
+from kernelagent.runs.batch.record import Batch
+from kernelagent.runs.batch.result import TaskResult
+from kernelagent.runs.exchange import Usage
+from kernelagent.runs.record import Attempt, Run, total_usage
 from kernelagent.sandbox.verdict import Verdict
-from kernelagent.terminal import views
+from kernelagent.terminal import batch_views, views
 from kernelagent.terminal.screen import Screen, print_json, status, text
 
 
@@ -21,6 +24,11 @@ class Progress(Observer):
         self.screen = Screen(sys.stderr if json else sys.stdout)
         self._json = json
         self.run: Run | None = None
+        self.batch: Batch | None = None
+        self._due = 0
+        self._ended: list[bool] = []
+        """For each task of a batch that has had its turn, whether it went well."""
+        self._replies: list[Usage] = []
         self._told: set[str] = set()
         self._stage, self._detail, self._since = "Starting", "", time.monotonic()
         self._spinner = Spinner("dots" if self.screen.console.encoding.startswith("utf") else "line")
@@ -62,11 +70,28 @@ class Progress(Observer):
             self._told.add(text)
             self.screen.line(("Note: ", "yellow"), text)
 
+    def batch_started(self, batch: Batch, tasks: int) -> None:
+        self.batch, self._due = batch, tasks
+        batch_views.describe(self.screen, batch)
+        self.stage(f"{'Qualifying' if batch.manifest.dry_run else 'Working on'} {tasks} of the tasks")
+
+    def task_judged(self, task: str, attempt: Attempt) -> None:
+        if attempt.reply and not attempt.recheck:
+            self._replies.append(attempt.reply.usage)
+        self._judged(f"{task} {attempt.id}", attempt)
+
+    def task_ended(self, result: TaskResult) -> None:
+        self._ended.append(result.state in ("correct", "qualified"))
+        batch_views.ended(self.screen, result)
+
     def judged(self, attempt: Attempt) -> None:
+        self._judged(attempt.id, attempt)
+
+    def _judged(self, label: str, attempt: Attempt) -> None:
         if verdict := attempt.result:
             name, style = status(verdict.status)
             why = "second check" if attempt.recheck else wording.goal(attempt)
-            self.screen.line((attempt.id, "bold"), f"  {why:12}  ", (f"{name:13}", style), "  ", wording.gist(verdict))
+            self.screen.line((label, "bold"), f"  {why:12}  ", (f"{name:13}", style), "  ", wording.gist(verdict))
             for note in verdict.notes:
                 self.note(note)
 
@@ -83,6 +108,10 @@ class Progress(Observer):
     def _status(self) -> Group:
         waited = f"  {time.monotonic() - self._since:.0f} s{self._detail}"
         self._spinner.update(text=text(self._stage, (waited, "dim")))
+        if self.batch:
+            good = f"{sum(self._ended)} {'qualified' if self.batch.manifest.dry_run else 'correct'}"
+            spent = f"{len(self._replies)} attempts | {wording.spent(total_usage(self._replies))}"
+            return Group(self._spinner, text((f"  {len(self._ended)} of {self._due} tasks, {good} | {spent}", "dim")))
         if not (run := self.run):
             return Group(self._spinner)
         best = run.best

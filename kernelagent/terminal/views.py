@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING
 
 from kernelagent.errors import UsageError
 from kernelagent.runs import wording
+from kernelagent.runs.batch.record import Batch
+from kernelagent.runs.batch.result import batch_result
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.result import Replay, result_of
 from kernelagent.runs.store import BEST
 from kernelagent.sandbox.verdict import Verdict
+from kernelagent.terminal import batch_views
 from kernelagent.terminal.screen import Part, Screen, print_json, status
 
 if TYPE_CHECKING:
@@ -130,7 +133,7 @@ def _brief(verdict: Verdict | None) -> list[Part]:
     return [status(verdict.status) if verdict else "not judged", "", ""]
 
 
-def listing(screen: Screen, runs: dict[Path, Run | UsageError]) -> None:
+def listing(screen: Screen, runs: dict[Path, Run | Batch | UsageError]) -> None:
     if not runs:
         screen.line("There are no runs under ./runs. `kernelagent demo` makes one.")
         return
@@ -139,6 +142,9 @@ def listing(screen: Screen, runs: dict[Path, Run | UsageError]) -> None:
         if isinstance(run, UsageError):
             rows.append([path.name, "", "", (str(run), "red")])
             continue
+        if isinstance(run, Batch):
+            rows.append([path.name, run.manifest.kind, *batch_views.listed(batch_result(run))])
+            continue
         best = wording.gist(run.best.result) if run.best and run.best.result else "none correct"
         rows.append(
             [path.name, run.machine.kind, str(len(run.answered)), best + " (unfinished)" * (not run.header.stop)]
@@ -146,12 +152,12 @@ def listing(screen: Screen, runs: dict[Path, Run | UsageError]) -> None:
     screen.table(rows)
 
 
-def listing_as_json(errors: Screen, runs: dict[Path, Run | UsageError]) -> None:
+def listing_as_json(errors: Screen, runs: dict[Path, Run | Batch | UsageError]) -> None:
     for run in runs.values():
         if isinstance(run, UsageError):
             errors.line(str(run))
         else:
-            print_json(result_of(run))
+            print_json(batch_result(run) if isinstance(run, Batch) else result_of(run))
 
 
 def exported(screen: Screen, exported: "Exported") -> None:

@@ -26,6 +26,7 @@ class Endpoint:
 
     `on_text` is given a request's id and the characters received so far. `on_retry` is given a sentence for the user
     whenever a request is sent again or the server seems to have shortened it. Both are called from that thread.
+    A `patient` one waits out a rate limit however long it lasts.
     """
 
     def __init__(
@@ -35,12 +36,13 @@ class Endpoint:
         on_retry: Callable[[str], None] | None = None,
         *,
         delays: Sequence[float] = DELAYS,
+        patient: bool = False,
     ) -> None:
         self.price_known = accounting.price_known(connection)
         self._connection = connection
         self._on_text = on_text or (lambda _id, _characters: None)
         self._on_retry = on_retry or (lambda _sentence: None)
-        self._delays = delays
+        self._delays, self._patient = delays, patient
         self._dialect = Dialect()
         self._server_seen = False
         self._told: set[str] = set()
@@ -95,7 +97,7 @@ class Endpoint:
 
     async def _ask(self, request: Request) -> Reply:
         settings = self._connection.settings
-        retries = Retries(self._delays, server_seen=self._server_seen)
+        retries = Retries(self._delays, server_seen=self._server_seen, patient=self._patient)
         tries: list[Transcript] = []
         while True:
             dialect = self._dialect

@@ -11,15 +11,19 @@ LONGEST_WAIT_SECONDS = 600
 
 
 class Retries:
-    """The retries that one request has left."""
+    """The retries that one request has left. If `patient`, a rate limit uses up none of them."""
 
-    def __init__(self, delays: Sequence[float], *, server_seen: bool) -> None:
+    def __init__(self, delays: Sequence[float], *, server_seen: bool, patient: bool = False) -> None:
+        self._patient, self._limited = patient, 0
         self._delays = delays
         self._server_seen = server_seen
         self._failures: list[Failure] = []
 
     def wait_after(self, failure: Failure, said: str) -> float:
         """Seconds to wait before the next try. Raises `EndpointError` if there is to be none."""
+        if self._patient and failure.status == 429:
+            self._limited += 1
+            return self._delay(min(self._limited, len(self._delays)), failure)
         self._failures.append(failure)
         tries = len(self._failures)
         if failure.retry_after is not None and failure.retry_after > LONGEST_WAIT_SECONDS:
@@ -29,6 +33,9 @@ class Retries:
                 f"{said} Gave up after {tries} tries. Check the server, and --base-url or OPENAI_BASE_URL, "
                 "then resume the run."
             )
+        return self._delay(tries, failure)
+
+    def _delay(self, tries: int, failure: Failure) -> float:
         # The jitter keeps the requests of one round from coming back together.
         return max(self._delays[tries - 1] * random.uniform(0.75, 1.25), failure.retry_after or 0)
 

@@ -21,7 +21,7 @@ class Report(BaseModel):
     path: Path
 
 
-def render_report(run: Run) -> str:
+def template(name: str) -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("kernelagent.runs.report", "."),
         undefined=jinja2.StrictUndefined,
@@ -30,8 +30,12 @@ def render_report(run: Run) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    return templates.get_template(name)
+
+
+def render_report(run: Run) -> str:
     diffs = {attempt.id: _diff(run, attempt) for attempt in run.attempts}
-    return templates.get_template("page.html.jinja").render(
+    return template("page.html.jinja").render(
         run=run,
         best=run.best,
         say=wording,
@@ -43,16 +47,20 @@ def render_report(run: Run) -> str:
 
 
 def write_report(run: Run, output: Path | None = None) -> Report:
+    return write_page(render_report(run), run.folder, output)
+
+
+def write_page(page: str, run: Path, output: Path | None, signature: str = SIGNATURE) -> Report:
     """Writes to `output`, or into the run's folder. Only an earlier report is ever replaced."""
-    path = output or run.folder / DEFAULT_NAME
+    path = output or run / DEFAULT_NAME
     # A link that the user names is theirs to follow; one inside a run is not.
     real = Path(os.path.realpath(output)) if output else path
     folder = Folder(real.parent)
-    if os.path.lexists(real) and not (real.is_file() and SIGNATURE.encode() in _start(real)):
+    if os.path.lexists(real) and not (real.is_file() and signature.encode() in _start(real)):
         raise UsageError(f"{path} exists and is not a report. Name another file with -o.")
     if not real.parent.is_dir():
         raise UsageError(f"There is no folder {path.parent} to write the report in.")
-    folder.write(real.name, render_report(run))
+    folder.write(real.name, page)
     return Report(path=path)
 
 

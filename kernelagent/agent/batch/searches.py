@@ -1,0 +1,107 @@
+"""Runs the searches of a batch's tasks side by side."""
+
+import itertools
+from concurrent.futures import FIRST_EXCEPTION, wait
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
+
+from kernelagent import __version__
+from kernelagent.agent.batch.authors import Authors
+from kernelagent.agent.batch.share import Moved, Share, sharing
+from kernelagent.agent.batch.spending import Metered, Spending
+from kernelagent.agent.batch.turns import Turns
+from kernelagent.agent.evaluators import prepare
+from kernelagent.agent.observer import Observer, TaskObserver
+from kernelagent.agent.search import search
+from kernelagent.errors import KernelAgentError, TaskError
+from kernelagent.runs.batch.record import Entry
+from kernelagent.runs.batch.result import task_result
+from kernelagent.runs.batch.store import BatchStore, has_run, read_source, run_folder
+from kernelagent.runs.record import Bench, Header
+from kernelagent.runs.store import Store, create_run, open_run
+from kernelagent.sandbox.evaluator import Evaluator
+from kernelagent.sandbox.verdict import without_folders
+from kernelagent.tasks.task import Task
+
+MAX_FAILURES = 5
+"""Of the endpoint or the machine, in a row. After these the cause is unlikely to lie with any one task."""
+CLOCK_SECONDS = 10
+"""How much of the time spent a kill can lose."""
+
+
+class Searches:
+    def __init__(self, store: BatchStore, authors: Authors, cost: float, observer: Observer) -> None:
+        """`cost` is what the batch has spent so far."""
+        self._store, self._batch, self._authors, self._observer = store, store.batch, authors, observer
+        self._spending = Spending(store.batch.manifest.limits, cost, store.batch.manifest.seconds)
+        self._failures = itertools.count(1)
+        self._ending = False
+
+    def run(self, entries: list[Entry], evaluator: Evaluator) -> None:
+        with sharing(evaluator, self._threads(evaluator)) as (turns, pool):
+            try:
+                pending = {pool.submit(self._take, entry, turns) for entry in entries}
+                while pending:
+                    done, pending = wait(pending, CLOCK_SECONDS, FIRST_EXCEPTION)
+                    self._store.save(seconds=self._spending.seconds)
+                    for future in done:
+                        future.result()
+            finally:
+                self._ending = True
+        self._store.save(stop=self._spending.stop or "done")
+
+    def _threads(self, evaluator: Evaluator) -> int:
+        """Enough tasks under way that the requests and the devices can both be kept busy."""
+        if self._batch.manifest.dry_run:
+            return evaluator.devices
+        return 2 * self._batch.manifest.limits.max_requests + evaluator.slots
+
+    def _take(self, entry: Entry, turns: Turns) -> None:
+        if self._spending.stop and not has_run(self._batch, entry):
+            return
+        try:
+            self._work_on(entry, turns)
+        except KernelAgentError as error:
+            if not self._ending:  # Or else the error is of our own making.
+                self._fail(entry, error)
+        else:
+            self._failures = itertools.count(1)
+            self._observer.task_ended(task_result(self._batch, self._store.save_error(entry, None)))
+
+    def _fail(self, entry: Entry, error: KernelAgentError) -> None:
+        refused = isinstance(error, TaskError)
+        entry = self._store.save_error(entry, without_folders(str(error)), refused=refused)
+        self._observer.task_ended(task_result(self._batch, entry))
+        if not refused and (error is self._spending.never_answered or next(self._failures) >= MAX_FAILURES):
+            raise error
+
+    def _work_on(self, entry: Entry, turns: Turns) -> None:
+        task, observer = read_source(self._batch, entry), TaskObserver(entry.name, self._observer)
+        with Share(turns, task, pinned=True) as share, ExitStack() as stack:
+            bench = prepare(share, task, observer)
+            store = self._open(entry, task, bench, stack)
+            llm = Metered(self._authors(entry.name), self._spending)
+            while not self._batch.manifest.dry_run:
+                if bench.machine != store.run.machine:
+                    observer.note("The device or its software has changed, so its candidates are measured again.")
+                    store.change_bench(bench)
+                with suppress(Moved):
+                    return search(store, llm, share, observer)
+                bench = prepare(share, task, observer)
+
+    def _open(self, entry: Entry, task: Task, bench: Bench, stack: ExitStack) -> Store:
+        manifest, folder = self._batch.manifest, run_folder(self._batch, entry)
+        if has_run(self._batch, entry):
+            store = stack.enter_context(open_run(folder))
+            store.save_header(budget=manifest.limits.per_task, endpoint=manifest.endpoint, stop=None)
+            return store
+        header = Header(
+            version=__version__,
+            created=datetime.now(UTC),
+            task=task.filename,
+            helpers=list(task.helpers),
+            settings=manifest.settings,
+            endpoint=manifest.endpoint,
+            budget=manifest.limits.per_task,
+        )
+        return stack.enter_context(create_run(folder, header, task, bench))

@@ -1,0 +1,90 @@
+"""One task's share of a batch's evaluator. To the search it is an evaluator like any other."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import Self
+
+from kernelagent.agent.batch.turns import Turns
+from kernelagent.errors import MachineError
+from kernelagent.sandbox.evaluator import Evaluator, Machine, Preparation, Stage
+from kernelagent.sandbox.verdict import Verdict
+from kernelagent.tasks.task import Task
+
+
+class Moved(MachineError):
+    """The task was prepared again, on a device whose times can't be compared with its earlier ones."""
+
+
+class Share:
+    slots = devices = capacity = 1
+
+    def __init__(self, turns: Turns, task: Task, *, pinned: bool = False) -> None:
+        """If `pinned`, `evaluate` raises `Moved` rather than give a verdict from another machine than `prepare`'s."""
+        self._turns, self._task, self._pinned = turns, task, pinned
+        self._evaluator = turns.evaluator
+        self._machine: Machine | None = None
+
+    @property
+    def machine(self) -> Machine:
+        return self._machine or self._evaluator.machine
+
+    def machine_for(self, task: Task) -> Machine:
+        return self.machine
+
+    def prepare(self, task: Task) -> Preparation:
+        with self._turns.turn(task):
+            preparation = self._evaluator.prepare(task)
+            self._machine = self._evaluator.machine_for(task)
+        return preparation
+
+    def evaluate(
+        self,
+        task: Task,
+        source: str,
+        seed: int,
+        *,
+        sanitize: bool = False,
+        stock: bool = False,
+        on_stage: Callable[[Stage], None] | None = None,
+    ) -> Verdict:
+        with self._turns.turn(task) as turn:
+            if refusal := self._evaluator.prepare(task).refusal:
+                raise MachineError(f"The task qualified before, and now it does not. {refusal}")
+            verdict = self._evaluator.evaluate(
+                task,
+                source,
+                seed,
+                sanitize=sanitize,
+                stock=stock,
+                on_stage=lambda stage: self._turns.reached(turn, stage),
+            )
+            if self._pinned and self._evaluator.machine_for(task) != self._machine:
+                self._turns.may_evict = False  # The devices differ, so each eviction could cost a task its verdicts.
+                raise Moved
+        return verdict
+
+    def release(self, task: Task) -> None:
+        """The end of the `with` block does that."""
+
+    def close(self) -> None:
+        """The evaluator is the batch's."""
+
+    def __enter__(self) -> Self:
+        self._turns.join(self._task)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._turns.leave(self._task)
+
+
+@contextmanager
+def sharing(evaluator: Evaluator, threads: int | None = None) -> Iterator[tuple[Turns, ThreadPoolExecutor]]:
+    """By default, with as many threads as work that never waits for an LLM can use."""
+    pool = ThreadPoolExecutor(threads or min(evaluator.slots, evaluator.capacity), thread_name_prefix="task")
+    with closing(Turns(evaluator)) as turns:
+        try:
+            yield turns, pool
+        finally:
+            # Not waited for: after Ctrl-C, it is closing the evaluator that ends the calls under way.
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,82 @@
+"""A batch as data."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from pydantic import AwareDatetime, BaseModel, Field, field_validator
+
+from kernelagent.runs.exchange import EndpointSettings
+from kernelagent.runs.record import Budget
+from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.tasks.task import inside
+
+FORMAT = 1
+"""Raised only when an older version would misread a batch."""
+
+BatchStop = Literal["done", "cost", "minutes"]
+
+
+class Limits(BaseModel):
+    """A batch's budgets, however often it is resumed. Each is named for its option."""
+
+    attempts: int = Field(default=10, ge=1, le=100_000)
+    """LLM replies for each task."""
+    task_cost: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    task_minutes: float | None = Field(default=None, gt=0, le=1e6)
+    max_cost: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """US dollars, for all tasks together."""
+    max_minutes: float | None = Field(default=None, gt=0, le=1e6)
+    """On the clock, for all tasks together."""
+    max_requests: int = Field(default=16, ge=1, le=512)
+    """Under way at once."""
+
+    @property
+    def per_task(self) -> Budget:
+        return Budget(attempts=self.attempts, max_cost=self.task_cost, max_minutes=self.task_minutes)
+
+
+class Entry(BaseModel):
+    """One task of a batch."""
+
+    number: int = Field(ge=1)
+    name: str
+    """Such as `level1/19_ReLU.py`."""
+    error: str | None = None
+    refused: bool = False
+    """The error lies in the task, not in the endpoint or the machine."""
+
+    @field_validator("name")
+    @classmethod
+    def _stays_inside(cls, name: str) -> str:
+        return inside(name)
+
+    @property
+    def key(self) -> str:
+        """Its name on the disk. The number keeps tasks apart, and the rest is for people."""
+        return f"{self.number:03}-{re.sub(r'[^A-Za-z0-9_]+', '_', Path(self.name).stem)[:60]}"
+
+
+class Manifest(BaseModel):
+    """`batch.json`."""
+
+    format: int = FORMAT
+    version: str
+    created: AwareDatetime
+    kind: Literal["cuda", "cpu"]
+    """What the candidates are written for."""
+    settings: JudgeSettings
+    endpoint: EndpointSettings | None = None
+    limits: Limits
+    dry_run: bool = False
+    seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
+    stop: BatchStop | None = None
+    """None: it is under way, or was cut short."""
+    tasks: list[Entry] = Field(min_length=1)
+
+
+class Batch(BaseModel):
+    """Its runs are read one at a time, so that memory does not grow with their number."""
+
+    folder: Path
+    manifest: Manifest

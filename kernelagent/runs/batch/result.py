@@ -1,0 +1,118 @@
+"""How each task of a batch stands, and what `--json` prints for the whole."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from kernelagent.errors import UsageError
+from kernelagent.runs.batch.record import Batch, BatchStop, Entry
+from kernelagent.runs.batch.scores import Score, score
+from kernelagent.runs.batch.store import has_run, run_folder
+from kernelagent.runs.exchange import Usage
+from kernelagent.runs.record import Run, Stop, total_usage
+from kernelagent.runs.store import read_run
+from kernelagent.sandbox.verdict import Verdict
+from kernelagent.tasks.discovery import matches
+
+State = Literal["correct", "none_correct", "qualified", "refused", "failed", "unfinished", "not_begun"]
+
+
+class TaskResult(BaseModel):
+    task: str
+    """Its name in the batch, such as `level1/19_ReLU.py`."""
+    state: State
+    """`refused`: the task is broken or unverifiable. `failed`: the endpoint or the machine failed on it."""
+    best: Verdict | None = None
+    error: str | None = None
+    run: Path | None = None
+    """Its own run, once it has qualified."""
+    device: str | None = None
+    eager_ms: float | None = None
+    compile_ms: float | None = None
+    attempts: list[Verdict] = []
+    usage: Usage = Usage()
+    stop: Stop | None = None
+
+
+class Summary(BaseModel):
+    folders: list[Score]
+    """Each has the tasks that lie directly in it."""
+    overall: Score
+
+
+class BatchResult(BaseModel):
+    run: Path
+    """The batch's folder."""
+    tasks: list[TaskResult]
+    summary: Summary
+    dry_run: bool
+    stop: BatchStop | None
+
+
+class BatchReplay(BatchResult):
+    """The verdicts and the summary are those of the replay."""
+
+    changed: dict[str, list[str]]
+    """For each task with any, the ids of the attempts whose status differs."""
+
+
+def batch_result(batch: Batch) -> BatchResult:
+    manifest = batch.manifest
+    tasks = [task_result(batch, entry) for entry in manifest.tasks]
+    return BatchResult(
+        run=batch.folder, tasks=tasks, summary=summary_of(tasks), dry_run=manifest.dry_run, stop=manifest.stop
+    )
+
+
+def task_result(batch: Batch, entry: Entry) -> TaskResult:
+    """A run that can't be read does not hide the others."""
+    failure: State = "refused" if entry.refused else "failed"
+    try:
+        if not has_run(batch, entry):
+            return TaskResult(task=entry.name, state=failure if entry.error else "not_begun", error=entry.error)
+        run = read_run(run_folder(batch, entry))
+    except UsageError as error:
+        return TaskResult(task=entry.name, state="failed", error=str(error))
+    return TaskResult(
+        task=entry.name,
+        state=failure if entry.error else "qualified" if batch.manifest.dry_run else _state(run),
+        best=run.best.result if run.best else None,
+        error=entry.error,
+        run=run.folder,
+        device=run.machine.name,
+        eager_ms=run.preparation.eager_ms,
+        compile_ms=run.preparation.compile_ms,
+        attempts=[attempt.result for attempt in run.attempts if attempt.result],
+        usage=run.usage,
+        stop=run.header.stop,
+    )
+
+
+def _state(run: Run) -> State:
+    if not run.header.stop:
+        return "unfinished"
+    return "correct" if run.best else "none_correct"
+
+
+def summary_of(tasks: list[TaskResult]) -> Summary:
+    folders: dict[str, list[TaskResult]] = {}
+    for task in tasks:
+        folders.setdefault(str(Path(task.task).parent), []).append(task)
+    return Summary(folders=[score_of(name, inner) for name, inner in folders.items()], overall=score_of("all", tasks))
+
+
+def score_of(name: str, tasks: list[TaskResult]) -> Score:
+    return score(name, [task.best for task in tasks], total_usage(task.usage for task in tasks))
+
+
+def find_task(batch: Batch, name: str) -> Path:
+    """The run of the one task that `name` fits, as a pattern of --include would."""
+    entries = batch.manifest.tasks
+    fitting = [each for each in entries if each.name == name] or [e for e in entries if matches(e.name, [name])]
+    if len(fitting) != 1:
+        example = (fitting or entries)[0].name
+        raise UsageError(f"{name!r} fits {len(fitting)} tasks of {batch.folder}. Name one, such as {example}.")
+    if not has_run(batch, fitting[0]):
+        raise UsageError(f"{fitting[0].name} has no run. {fitting[0].error or 'The batch has not reached it.'}")
+    return run_folder(batch, fitting[0])

@@ -1,0 +1,130 @@
+"""A batch's folder. docs/run-format.md describes the files."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from kernelagent.errors import MachineError, UsageError
+from kernelagent.runs.batch.record import FORMAT, Batch, Entry, Manifest
+from kernelagent.runs.folder import Folder
+from kernelagent.runs.store import HEADER, LOCK, locked
+from kernelagent.tasks.discovery import Found
+from kernelagent.tasks.task import Task
+
+MANIFEST = "batch.json"
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+def is_batch(path: Path) -> bool:
+    return os.path.lexists(path / MANIFEST)
+
+
+def read_batch(path: Path) -> Batch:
+    """The batch at `path` as it stands. It takes no lock and writes nothing."""
+    folder = Folder(path)
+    if (found := folder.model(MANIFEST, _Versioned)) and found.format > FORMAT:
+        raise UsageError(
+            f"{path} has format {found.format}, and this version reads up to {FORMAT}. Upgrade kernelagent."
+        )
+    if not (manifest := folder.model(MANIFEST, Manifest)):
+        raise UsageError(f"{path} is not a batch: it has no {MANIFEST}.")
+    if [entry.number for entry in manifest.tasks] != list(range(1, len(manifest.tasks) + 1)):
+        raise folder.damaged(MANIFEST, "its tasks are not numbered in order")
+    return Batch(folder=path, manifest=manifest)
+
+
+def run_folder(batch: Batch, entry: Entry) -> Path:
+    Folder(batch.folder).path(f"tasks/{entry.key}")  # Refuses a link.
+    return batch.folder / "tasks" / entry.key
+
+
+def has_run(batch: Batch, entry: Entry) -> bool:
+    return os.path.lexists(run_folder(batch, entry) / HEADER)
+
+
+def has_source(batch: Batch, entry: Entry) -> bool:
+    """False for a file that could not be read when the batch began."""
+    return os.path.lexists(batch.folder / _source(entry))
+
+
+def read_source(batch: Batch, entry: Entry) -> Task:
+    folder = Folder(batch.folder)
+    if not (task := folder.model(_source(entry), Task)):
+        raise folder.damaged(_source(entry), "it is missing")
+    return task
+
+
+def _source(entry: Entry) -> str:
+    return f"sources/{entry.key}.json"
+
+
+class BatchStore:
+    """The one writer of a manifest. It may be called from several threads."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._folder = Folder(batch.folder)
+        self._lock = threading.RLock()
+
+    def save(self, **changes: object) -> None:
+        with self._lock:
+            manifest = Manifest.model_validate({**dict(self.batch.manifest), **changes})
+            self._folder.write(MANIFEST, manifest)
+            self.batch.manifest = manifest
+
+    def save_error(self, entry: Entry, error: str | None, *, refused: bool = False) -> Entry:
+        changed = entry.model_copy(update={"error": error, "refused": refused})
+        with self._lock:
+            if changed not in self.batch.manifest.tasks:
+                self.save(tasks=[changed if old.number == entry.number else old for old in self.batch.manifest.tasks])
+        return changed
+
+
+def entries_for(found: Sequence[Found]) -> list[Entry]:
+    return [
+        Entry(number=number, name=each.name, error=each.error, refused=each.task is None)
+        for number, each in enumerate(found, 1)
+    ]
+
+
+@contextlib.contextmanager
+def create_batch(path: Path, manifest: Manifest, found: Sequence[Found]) -> Iterator[BatchStore]:
+    """Every task is copied in now, so that the batch can be moved and resumed before it has reached them all."""
+    require_vacant(path)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MachineError(f"Cannot create {path}: {error.strerror}. Name another place with --run-dir.") from None
+    folder = Folder(path)
+    with locked(folder):
+        require_vacant(path)
+        for entry, each in zip(manifest.tasks, found, strict=True):
+            if each.task:
+                folder.write(_source(entry), each.task)
+            else:
+                folder.remove(_source(entry))  # One that a kill left behind.
+        folder.write(MANIFEST, manifest)  # Last, because it is what makes the folder a batch.
+        yield BatchStore(Batch(folder=path, manifest=manifest))
+
+
+@contextlib.contextmanager
+def open_batch(path: Path) -> Iterator[BatchStore]:
+    read_batch(path)
+    with locked(Folder(path)):
+        yield BatchStore(read_batch(path))
+
+
+def require_vacant(path: Path) -> None:
+    """A new batch needs a folder that is absent, empty, or left by a kill before its batch began."""
+    names = set(Folder(path).names("."))
+    if MANIFEST in names:
+        raise UsageError(f"{path} already holds a batch. Go on with `kernelagent resume`, or name another --run-dir.")
+    if names and not (LOCK in names and names <= {LOCK, "sources", f".{MANIFEST}.draft"}):
+        raise UsageError(f"{path} is not empty. Name a new or empty folder with --run-dir.")

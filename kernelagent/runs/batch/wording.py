@@ -1,0 +1,84 @@
+"""The sentences and tables of a batch that the terminal and the HTML report share."""
+
+from collections import Counter
+
+from kernelagent.runs import wording
+from kernelagent.runs.batch.record import Limits
+from kernelagent.runs.batch.result import Summary, TaskResult
+from kernelagent.runs.batch.scores import THRESHOLDS, Score, Speeds
+from kernelagent.runs.exchange import Usage
+
+STOPS = {
+    "done": "Every task has had its turn.",
+    "cost": "The batch's cost budget is spent.",
+    "minutes": "The batch's time budget is spent.",
+    None: "The batch is under way, or was cut short.",
+}
+METHOD = (
+    "The share correct and fast_p (correct, with a speed-up above p) are of all tasks, so one that was refused, failed "
+    "or is unfinished without a correct candidate counts against them. The geometric mean and the median leave those "
+    "out: they are of the tasks under Timed, the slower than PyTorch included."
+)
+
+
+def limits(limits: Limits) -> str:
+    cost = f"${limits.max_cost:g}" if limits.max_cost else "no cost limit"
+    time = f"{limits.max_minutes:g} minutes" if limits.max_minutes else "no time limit"
+    return f"each task {wording.budget(limits.per_task)}; in total {cost}, {time}"
+
+
+def state(task: TaskResult) -> str:
+    return task.state.replace("_", " ")
+
+
+def states(tasks: list[TaskResult]) -> str:
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(map(state, tasks)).most_common())
+    return f"{len(tasks)} task{'s' * (len(tasks) != 1)}: {counts}."
+
+
+def devices(tasks: list[TaskResult]) -> str:
+    return ", ".join(dict.fromkeys(task.device for task in tasks if task.device)) or "none yet"
+
+
+def task_rows(tasks: list[TaskResult], *, dry_run: bool) -> list[list[str]]:
+    """With a heading. The state is the second column."""
+    heading = ["Task", "State", "Eager", "Compile", "Best", "Over eager", "Over compile", "Attempts", "Tokens", "Cost"]
+    return [row[:4] if dry_run else row for row in [heading, *map(_task_row, tasks)]]
+
+
+def _task_row(task: TaskResult) -> list[str]:
+    best = task.best
+    # The baselines as they were timed beside the winner, so that the row's figures agree.
+    baselines = best.timing if best and best.timing else task
+    times = [baselines.eager_ms, baselines.compile_ms, best.time_ms if best else None]
+    speedups = [best.speedup.eager, best.speedup.compile] if best else [None, None]
+    figures = [*map(wording.milliseconds, times), *map(_times, speedups), str(len(task.attempts))]
+    return [task.task, state(task), *figures, *_spent(task.usage)]
+
+
+def score_tables(summary: Summary) -> dict[str, list[list[str]]]:
+    """By title, each with a heading."""
+    scores = [*summary.folders, summary.overall] if len(summary.folders) > 1 else [summary.overall]
+    totals = [[s.name, str(s.tasks), f"{s.correct} ({s.share_correct:.0%})", *_spent(s.usage)] for s in scores]
+    tables = {"Correct": [["Folder", "Tasks", "Correct", "Tokens", "Cost"], *totals]}
+    heading = ["Folder", "Timed", "Geometric mean", "Median", *(f"fast_{p}" for p in THRESHOLDS)]
+    tables["Speed-up over eager PyTorch"] = [heading, *(_speed_row(s, s.eager) for s in scores)]
+    if summary.overall.compile:
+        tables["Speed-up over torch.compile"] = [heading, *(_speed_row(s, s.compile) for s in scores)]
+    return tables
+
+
+def _speed_row(score: Score, speeds: Speeds | None) -> list[str]:
+    if not speeds:
+        return [score.name, "0", *["-"] * (2 + len(THRESHOLDS))]
+    shares = [f"{share:.0%}" for share in speeds.fast_p.values()]
+    return [score.name, str(speeds.measured), _times(speeds.geometric_mean), _times(speeds.median), *shares]
+
+
+def _times(speedup: float | None) -> str:
+    return f"{speedup:.2f}x" if speedup else "-"
+
+
+def _spent(usage: Usage) -> list[str]:
+    tokens = f"{'~' * usage.estimated}{usage.input_tokens + usage.output_tokens:,}"
+    return [tokens, "-" if usage.cost_usd is None else f"${usage.cost_usd:.4f}"]

@@ -1,0 +1,133 @@
+"""Finds the tasks under some folders, without running them."""
+
+import ast
+import os
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NoReturn
+
+from pydantic import BaseModel, ValidationError
+
+from kernelagent.errors import UsageError
+from kernelagent.tasks.files import read_source, read_task
+from kernelagent.tasks.task import Task
+
+_NEEDED = {"Model", "get_inputs"}
+_FOREIGN = {"run.json", "batch.json", "pyvenv.cfg"}
+"""A folder with one of these is a run or a virtual environment."""
+
+
+class Found(BaseModel):
+    name: str
+    """Its path from the folder that was given, that folder's own name included: `level1/19_ReLU.py`."""
+    task: Task | None = None
+    error: str | None = None
+    """Why there is no `task`."""
+
+
+def find_tasks(places: Sequence[Path], include: Sequence[str] = (), exclude: Sequence[str] = ()) -> list[Found]:
+    """Place by place, each in natural order. A file that may be a task and cannot be read is among them."""
+    files = _python_files(places)
+    read = {path: each for path, name in files.items() if (each := _read(path, name))}
+    helpers = {path.parent / helper for path, each in read.items() if each.task for helper in each.task.helpers}
+    tasks = [each for path, each in read.items() if path not in helpers or _is_whole(each)]
+    where = ", ".join(map(str, places))
+    if not tasks:
+        raise UsageError(f"There is no task under {where}. A task is a .py file that defines Model and get_inputs.")
+    chosen = [
+        each for each in tasks if (not include or matches(each.name, include)) and not matches(each.name, exclude)
+    ]
+    if not chosen:
+        raise UsageError(
+            f"--include and --exclude leave none of the tasks under {where}, which have names like {tasks[0].name}."
+        )
+    return chosen
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a shell pattern fits whole parts of the name: a folder, the file, or a path. `.py` may be left out."""
+    spellings = (f"/{name}/", f"/{name.removesuffix('.py')}/")
+    return any(fnmatchcase(spelling, f"*/{pattern.strip('/')}/*") for pattern in patterns for spelling in spellings)
+
+
+def natural_order(name: str) -> tuple[list[int | str], str]:
+    """Puts `2.txt` before `10.txt`."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def _python_files(places: Sequence[Path]) -> dict[Path, str]:
+    """Each file once, with its name."""
+    for place in places:
+        if not place.exists():
+            raise UsageError(f"There is no folder {place}.")
+    absolute = [Path(os.path.abspath(place)) for place in places]  # noqa: PTH100, as a link keeps its own name.
+    roots = [place if place.is_dir() else place.parent for place in absolute]
+    files: dict[Path, str] = {}
+    for place, root in zip(absolute, roots, strict=True):
+        label = _label(root, roots)
+        for file in _walk(place) if place == root else [place]:
+            name = (label / file.relative_to(root)).as_posix().encode(errors="replace").decode()
+            files.setdefault(file.parent.resolve() / file.name, name)
+    return files
+
+
+def _label(root: Path, roots: list[Path]) -> Path:
+    """The fewest last parts of the path that tell it from the others."""
+    for count in range(1, len(root.parts)):
+        if all(other == root or other.parts[-count:] != root.parts[-count:] for other in roots):
+            return Path(*root.parts[-count:])
+    return Path(*root.parts[1:])
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    seen = set()
+    for folder, inner, names in os.walk(root, onerror=_unreadable, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen or (Path(folder) != root and _FOREIGN & set(names)):
+            inner.clear()
+            continue
+        seen.add(real)
+        inner[:] = sorted((name for name in inner if not name.startswith(".")), key=natural_order)
+        files = (Path(folder, name) for name in sorted(names, key=natural_order) if not name.startswith("."))
+        yield from (file for file in files if file.suffix == ".py" and file.is_file())
+
+
+def _unreadable(error: OSError) -> NoReturn:
+    raise UsageError(f"Cannot read {error.filename}: {error.strerror}.")
+
+
+def _read(path: Path, name: str) -> Found | None:
+    """None for a helper, a script or a candidate."""
+    try:
+        defined = _defined(read_source(path))
+        if defined is not None and ("ModelNew" in defined or not defined & _NEEDED):
+            return None
+        return Found(name=name, task=read_task(path))
+    except (UsageError, ValidationError) as error:
+        # The message is stored with the batch, which holds no path of this machine.
+        return Found(name=name, error=str(error).replace(f"{path.parent}/", "").encode(errors="replace").decode())
+
+
+def _is_whole(found: Found) -> bool:
+    return found.task is not None and (_defined(found.task.source) or set()) >= _NEEDED
+
+
+def _defined(source: str) -> set[str] | None:
+    """The names that the module gives to its classes, functions and variables. None if it does not parse."""
+    try:
+        waiting: list[ast.AST] = [ast.parse(source)]
+    except (SyntaxError, RecursionError, MemoryError):
+        return None
+    names = set()
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        else:
+            waiting += ast.iter_child_nodes(node)
+    return names

@@ -1,0 +1,140 @@
+"""How tasks share the evaluator, the endpoint and the budget, with the real evaluator, store and HTTP client."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+from sample_runs import GOOD, NO_CODE, TASK, fenced
+from scripted_server import ScriptedServer, error, hang, reply
+
+from kernelagent.agent.batch.optimize import optimize_batch, resume_batch
+from kernelagent.agent.batch.spending import Spending
+from kernelagent.agent.endpoint.client import Endpoint
+from kernelagent.agent.endpoint.settings import resolve
+from kernelagent.agent.llm import OutOfMoney, OutOfTime
+from kernelagent.agent.observer import Observer
+from kernelagent.agent.options import Author, Target
+from kernelagent.errors import UsageError
+from kernelagent.runs.batch.record import Limits
+from kernelagent.runs.exchange import EndpointSettings, Message, Request
+from kernelagent.runs.store import read_run
+from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.tasks.discovery import Found
+
+BATCH, CPU = Path("batch"), Target(device="cpu")
+REQUEST = Request(id="001", number=1, messages=[Message(role="user", content="Go")])
+DOLLAR = reply(NO_CODE, usage={"prompt_tokens": 0, "completion_tokens": 1_000_000})
+
+
+class Cramped:
+    """The real evaluator, with room for one task, and a record of how many it was made to hold."""
+
+    capacity = 1
+
+    def __init__(self, evaluator):
+        self.evaluator, self.held, self.most, self.name = evaluator, set(), 0, evaluator.machine.name
+
+    def __getattr__(self, name):
+        return getattr(self.evaluator, name)
+
+    def prepare(self, task):
+        self.held.add(task.digest)
+        self.most = max(self.most, len(self.held))
+        return self.evaluator.prepare(task)
+
+    def machine_for(self, task):
+        return self.evaluator.machine.model_copy(update={"name": self.name})
+
+    def release(self, task):
+        self.held.remove(task.digest)
+        self.evaluator.release(task)
+
+
+@pytest.fixture
+def cramped(evaluator, monkeypatch):
+    monkeypatch.setenv("KERNELAGENT_PRICES", "0,1")
+    cramped = Cramped(evaluator)
+    monkeypatch.setattr("kernelagent.sandbox.opening.open_evaluator", lambda *_, **__: nullcontext(cramped))
+    return cramped
+
+
+def author(server):
+    return Author(endpoint=EndpointSettings(model="scripted", base_url=server.url))
+
+
+def start(author, count=2, **limits):
+    tasks = [TASK.model_copy(update={"filename": f"{number}.py"}) for number in range(count)]
+    found = [Found(name=f"t/{task.filename}", task=task) for task in tasks]
+    return optimize_batch(found, JudgeSettings(baseline="eager"), CPU, author, Limits(**limits), BATCH, Observer())
+
+
+def test_tasks_wait_for_replies_together_though_only_one_fits_the_evaluator(cramped):
+    both = threading.Barrier(2, timeout=300)
+
+    def once_both_have_asked(request):
+        return fenced(GOOD) if both.wait() else NO_CODE
+
+    with ScriptedServer(once_both_have_asked) as server:
+        result = start(author(server), attempts=1)
+    assert sorted(task.state for task in result.tasks) == ["correct", "none_correct"]
+    assert (cramped.most, cramped.held) == (1, set())
+
+
+def test_a_task_that_lands_on_another_kind_of_device_gets_a_new_bench(cramped):
+    def move(request):
+        cramped.name = "Another"
+        return fenced(GOOD.replace("class ModelNew", "def (\nclass ModelNew"))
+
+    with ScriptedServer(move) as server:
+        (task,) = start(author(server), count=1, attempts=1).tasks
+    assert (task.device, read_run(task.run).header.bench, len(task.attempts)) == ("Another", 2, 1)
+
+
+def test_budgets_hold_for_each_task_and_in_total_across_resumes(cramped):
+    with ScriptedServer(DOLLAR) as server:
+        first = start(author(server), task_cost=2, max_cost=3)
+        assert (first.stop, first.summary.overall.usage.cost_usd, len(server.requests)) == ("cost", 3, 3)
+        second = resume_batch(BATCH, CPU, author(server), Limits(max_cost=100), Observer())
+    assert (second.stop, [len(task.attempts) for task in second.tasks], len(server.requests)) == ("done", [2, 2], 4)
+
+
+def test_a_dry_run_asks_nothing_until_it_is_given_a_model_and_a_wrong_key_ends_it(cramped, monkeypatch):
+    with ScriptedServer(error(401, "who?")) as server:
+        monkeypatch.setenv("KERNELAGENT_MODEL", "scripted")
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        (task,) = start(None, count=1).tasks
+        assert (task.state, task.eager_ms > 0) == ("qualified", True)
+        assert resume_batch(BATCH, CPU, Author(), Limits(), Observer()).dry_run
+        assert server.requests == []
+        with pytest.raises(UsageError, match="OPENAI_API_KEY") as raised:
+            resume_batch(BATCH, CPU, author(server), Limits(), Observer())
+    assert "kernelagent resume batch" in raised.value.__notes__[0]
+
+
+def endpoint(server, **options):
+    return Endpoint(resolve(author(server).endpoint, None), **options)
+
+
+def test_a_rate_limit_uses_up_no_retry():
+    with ScriptedServer(*[error(429, "slow down")] * 5, error(500, "oops"), NO_CODE) as server:  # noqa: SIM117
+        with endpoint(server, delays=[0.001], patient=True) as llm:
+            assert llm.complete(REQUEST).text == NO_CODE
+
+
+def test_requests_side_by_side_do_not_overrun_the_total(monkeypatch):
+    monkeypatch.setenv("KERNELAGENT_PRICES", "0,1")
+    spending = Spending(Limits(max_cost=3.5), cost=1, seconds=0)
+    with ScriptedServer(DOLLAR) as server, endpoint(server) as llm, ThreadPoolExecutor(8) as pool:
+        asked = [pool.submit(spending.complete, llm, REQUEST, None) for _ in range(8)]
+        refused = [isinstance(each.exception(), OutOfMoney) for each in asked]
+    assert (sum(refused), len(server.requests), spending.stop) == (5, 3, "cost")
+
+
+def test_the_total_time_ends_the_requests_under_way_and_those_that_wait_for_a_place():
+    with ScriptedServer(hang()) as server, endpoint(server) as llm, ThreadPoolExecutor(3) as pool:
+        spending = Spending(Limits(max_minutes=1, max_requests=1), cost=0, seconds=59)
+        asked = [pool.submit(spending.complete, llm, REQUEST, None) for _ in range(3)]
+        assert [type(each.exception()) for each in asked] == [OutOfTime] * 3
+    assert len(server.requests) <= 1
