@@ -1,12 +1,11 @@
 """Memory over many candidates, and a task with 6 GiB of input and as much output.
 
 python benchmarks/memory.py flat [--candidates 100]
-python benchmarks/memory.py large [--gib 6]
+python benchmarks/memory.py large [--gib 6] [--card-gib 79]
 """
 
 import argparse
 import os
-import threading
 import time
 from pathlib import Path
 
@@ -55,14 +54,15 @@ def footprint(device: str) -> str:
     lines = [line for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
     host = sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem"))) >> 10
     files = sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in pids)
-    return f"host {host} MiB, GPU {gpu_bytes(device) // MIB} MiB, {len(pids)} processes, {files} open files"
+    return f"host {host} MiB, GPU {gpu_bytes(device, pids) // MIB} MiB, {len(pids)} processes, {files} open files"
 
 
-def gpu_bytes(device: str) -> int:
+def gpu_bytes(device: str, pids: list[int]) -> int:
     if not (gpu := devices.choose(device)):
         return 0
     pynvml.nvmlInit()
-    return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)).used)
+    running = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid))
+    return sum(process.usedGpuMemory for process in running if process.pid in pids)
 
 
 def flat(evaluator: LocalEvaluator, options: argparse.Namespace) -> None:
@@ -76,21 +76,20 @@ def flat(evaluator: LocalEvaluator, options: argparse.Namespace) -> None:
 
 
 def large(evaluator: LocalEvaluator, options: argparse.Namespace) -> None:
-    peak = [0]
+    if options.card_gib:
+        import torch
 
-    def watch() -> None:
-        while True:
-            peak[0] = max(peak[0], gpu_bytes(options.device))
-            time.sleep(0.05)
-
-    threading.Thread(target=watch, daemon=True).start()
+        # Stands in for a smaller card. This process's own context comes out of what is left.
+        ballast = torch.empty(
+            evaluator.machine.memory_bytes - (options.card_gib << 30), dtype=torch.uint8, device="cuda"
+        )
+        print(f"{ballast.nbytes / 2**30:.1f} GiB are taken away, {torch.cuda.mem_get_info()[0] / 2**30:.1f} are free")
     task = Task(filename="task.py", source=TASK.format(rows=int(options.gib * 2**18)))
     for status in ("ok", "wrong"):
         start = time.monotonic()
         verdict = evaluator.evaluate(task, candidate(evaluator.machine.kind, status), new_seed())
         assert verdict.status == status, verdict.message
         print(f"{status} in {time.monotonic() - start:.0f} s: {verdict.message} {verdict.accuracy} {verdict.notes}")
-    print(f"peak GPU memory: {peak[0] / 2**30:.1f} GiB")
     print(
         "four times the size:",
         evaluator.prepare(Task(filename="task.py", source=TASK.format(rows=int(options.gib * 2**20)))).refusal,
@@ -103,6 +102,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="auto")
     parser.add_argument("--candidates", type=int, default=100)
     parser.add_argument("--gib", type=float, default=6)
+    parser.add_argument("--card-gib", type=int, help="leave only this much of the GPU")
     arguments = parser.parse_args()
     with LocalEvaluator(arguments.device, JudgeSettings()) as opened:
         {"flat": flat, "large": large}[arguments.what](opened, arguments)

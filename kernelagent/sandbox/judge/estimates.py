@@ -56,7 +56,7 @@ def verdict(rounds: list[Round]) -> Verdict:
     if measured.compile_ms is not None:
         speedup.compile = statistics.median(_ratios(rounds, "compile"))
         message += f" and {speedup.compile:.2f}x that of torch.compile ({measured.compile_ms:.4g} ms)"
-    message += ". It is slower than PyTorch." if measured.high < 1 else "."
+    message += ". It is slower than PyTorch." if measured.high < 0.99 else "."
     return Verdict(status="ok", message=message, time_ms=time_ms, speedup=speedup, timing=measured)
 
 
