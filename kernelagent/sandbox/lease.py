@@ -3,11 +3,13 @@
 import fcntl
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from kernelagent.errors import MachineError
+
+_in_this_process: dict[str, threading.Lock] = {}
 
 
 @contextmanager
@@ -16,6 +18,10 @@ def lease(device: str, closed: threading.Event) -> Iterator[None]:
     # Not TMPDIR, which differs from user to user. Containers that share a GPU can point this at a shared folder.
     stem = Path(os.environ.get("KERNELAGENT_LOCKS") or "/tmp") / f"kernelagent-{device}"
     with ExitStack() as held:
+        # One contender from each process, so that one with many candidates waiting does not starve the others.
+        ours = _in_this_process.setdefault(device, threading.Lock())
+        _wait_for(lambda: ours.acquire(blocking=False), closed)
+        held.callback(ours.release)
         # Whoever is next holds the queue, so that the last holder cannot take the device straight back.
         with _locked(stem.with_suffix(".queue"), closed):
             held.enter_context(_locked(stem.with_suffix(".lock"), closed))
@@ -26,12 +32,16 @@ def lease(device: str, closed: threading.Event) -> Iterator[None]:
 def _locked(path: Path, closed: threading.Event) -> Iterator[None]:
     fd = _open(path)
     try:
-        while not _try_lock(fd):
-            if closed.wait(0.01):
-                raise MachineError("The evaluator was closed.")
+        _wait_for(lambda: _try_lock(fd), closed)
         yield
     finally:
         os.close(fd)
+
+
+def _wait_for(taken: Callable[[], bool], closed: threading.Event) -> None:
+    while not taken():
+        if closed.wait(0.01):
+            raise MachineError("The evaluator was closed.")
 
 
 def _try_lock(fd: int) -> bool:

@@ -229,5 +229,7 @@ def test_a_device_has_one_holder_at_a_time(tmp_path, monkeypatch):
     given_up.set()
     with lease("one", given_up), lease("other", given_up), pytest.raises(MachineError), lease("one", given_up):
         pass
+    try_it = ["flock", "--nonblock", tmp_path / "kernelagent-one.lock", "true"]
     with lease("one", given_up):
-        pass
+        assert subprocess.call(try_it) == 1
+    assert subprocess.call(try_it) == 0
