@@ -3,13 +3,15 @@
 import fcntl
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from kernelagent.errors import MachineError
 
-_in_this_process: dict[str, threading.Lock] = {}
+_in_this_process: dict[str, deque[object]] = {}
+"""Those that wait for each device, in the order that they came."""
 
 
 @contextmanager
@@ -19,9 +21,10 @@ def lease(device: str, closed: threading.Event) -> Iterator[None]:
     stem = Path(os.environ.get("KERNELAGENT_LOCKS") or "/tmp") / f"kernelagent-{device}"
     with ExitStack() as held:
         # One contender from each process, so that one with many candidates waiting does not starve the others.
-        ours = _in_this_process.setdefault(device, threading.Lock())
-        _wait_for(lambda: ours.acquire(blocking=False), closed)
-        held.callback(ours.release)
+        line, ticket = _in_this_process.setdefault(device, deque()), object()
+        line.append(ticket)
+        held.callback(line.remove, ticket)
+        _wait_for(lambda: line[0] is ticket, closed)
         # Whoever is next holds the queue, so that the last holder cannot take the device straight back.
         with _locked(stem.with_suffix(".queue"), closed):
             held.enter_context(_locked(stem.with_suffix(".lock"), closed))

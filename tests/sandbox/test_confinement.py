@@ -19,7 +19,7 @@ from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.request import BuildRequest
 from kernelagent.sandbox.confinement import landlock, layers
 from kernelagent.sandbox.confinement.watchdog import all_pids, children
-from kernelagent.sandbox.lease import lease
+from kernelagent.sandbox.lease import _in_this_process, lease
 from kernelagent.sandbox.local import LocalEvaluator
 from kernelagent.sandbox.settings import JudgeSettings, cache_folder
 
@@ -233,3 +233,21 @@ def test_a_device_has_one_holder_at_a_time(tmp_path, monkeypatch):
     with lease("one", given_up):
         assert subprocess.call(try_it) == 1
     assert subprocess.call(try_it) == 0
+
+
+def test_a_device_is_leased_in_the_order_asked(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELAGENT_LOCKS", str(tmp_path))
+    never, served = threading.Event(), []
+
+    def use(number):
+        with lease("busy", never):
+            served.append(number)
+
+    threads = [threading.Thread(target=use, args=[number]) for number in range(8)]
+    with lease("busy", never):
+        for number, thread in enumerate(threads):
+            thread.start()
+            wait_until(lambda number=number: len(_in_this_process["busy"]) == number + 2)
+    for thread in threads:
+        thread.join()
+    assert served == list(range(8))
