@@ -41,13 +41,12 @@ def export(
     format: Format = "module",
     attempt: str | None = None,
     force: bool = False,
-    open_evaluator: Callable[[], Evaluator | contextlib.AbstractContextManager[Evaluator]],
+    open_evaluator: Callable[[], contextlib.AbstractContextManager[Evaluator]],
 ) -> Exported:
-    """`open_evaluator` is called only if there is something to check, and what it returns is closed."""
+    """`open_evaluator` is called only if there is something to check."""
     chosen, code, recorded = _choose(run, attempt)
     require_vacant(output, force)
-    opened = open_evaluator()
-    with opened if isinstance(opened, contextlib.AbstractContextManager) else contextlib.closing(opened) as evaluator:
+    with open_evaluator() as evaluator:
         here = _bench(run, evaluator)
         source = code if format == "plain" else render_module(run, chosen, here)
         verdict = evaluator.evaluate(run.task, source, new_seed(), stock=True)

@@ -1,3 +1,4 @@
+import contextlib
 from pathlib import Path
 
 import pytest
@@ -16,11 +17,7 @@ WRONG = Verdict(status="wrong", message="It differs.")
 def lend(evaluator):
     """The session's evaluator, which outlives the export that would close it."""
 
-    class Lent:
-        def __getattr__(self, name):
-            return (lambda: None) if name == "close" else getattr(evaluator, name)
-
-    return Lent
+    return lambda: contextlib.nullcontext(evaluator)
 
 
 def never():
