@@ -10,7 +10,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from kernelagent.errors import KernelAgentError, MachineError, TaskError, UsageError
+from kernelagent.prompts.reply import read_reply
 from kernelagent.runs import wording
+from kernelagent.runs.exchange import Reply
 from kernelagent.runs.export.rendering import cautions, render_module
 from kernelagent.runs.record import Attempt, Bench, Run
 from kernelagent.sandbox.evaluator import Evaluator, new_seed
@@ -71,7 +73,17 @@ def _choose(run: Run, id: str | None) -> tuple[Attempt, str, Verdict]:
             f"Attempt {attempt.id} ({wording.state(attempt)}) is not a correct candidate, so it can't be exported. "
             f"To see which are: {wording.command('show', run.folder)}"
         )
+    if attempt.reply and not _came_from(attempt.code, attempt.reply):
+        raise UsageError(
+            f"The candidate.py of attempt {attempt.id} is not the code in its reply, so the run's verdict is not about "
+            "it. Restore the file, or judge it with `kernelagent check`."
+        )
     return attempt, attempt.code, attempt.result
+
+
+def _came_from(code: str, reply: Reply) -> bool:
+    """The first test keeps this true of a run whose replies an earlier version read differently."""
+    return "".join(code.split()) in "".join(reply.text.split()) or code == read_reply(reply.text, reply.cut_off).code
 
 
 def _bench(run: Run, evaluator: Evaluator) -> Bench:

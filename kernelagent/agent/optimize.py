@@ -47,7 +47,7 @@ def optimize(
             budget=budget,
         )
         with create_run(run_dir or new_folder(task), header, task, bench) as store:
-            return _search(store, llm, evaluator, author, observer)
+            return _search(store, llm, evaluator, target, author, observer)
 
 
 def resume(path: Path, target: Target, author: Author, limits: Budget, observer: Observer) -> Run:
@@ -65,15 +65,15 @@ def resume(path: Path, target: Target, author: Author, limits: Budget, observer:
         if bench.machine != run.machine:
             observer.note("The device or its software differs from the run's, so its candidates are measured again.")
             store.change_bench(bench)
-        return _search(store, llm, evaluator, author, observer)
+        return _search(store, llm, evaluator, target, author, observer)
 
 
-def _search(store: Store, llm: LLM, evaluator: Evaluator, author: Author, observer: Observer) -> Run:
+def _search(store: Store, llm: LLM, evaluator: Evaluator, target: Target, author: Author, observer: Observer) -> Run:
     try:
         observer.started(store.run)
         search(store, llm, evaluator, observer)
     except (KernelAgentError, KeyboardInterrupt) as error:
-        replies = ["--replies", author.replies] if author.replies else []
-        error.add_note(f"The run is stored. To go on: {wording.command('resume', store.run.folder, *replies)}")
+        flags = [*author.flags(store.run.header.endpoint), *target.flags]
+        error.add_note(f"The run is stored. To go on: {wording.command('resume', store.run.folder, *flags)}")
         raise
     return store.run

@@ -6,7 +6,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from kernelagent.errors import UsageError
-from kernelagent.runs.exchange import EndpointSettings
+from kernelagent.runs.exchange import EndpointSettings, public_url
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -18,12 +18,26 @@ class Target(BaseModel):
     ray: str | None = None
     unconfined: bool = False
 
+    @property
+    def flags(self) -> list[object]:
+        """What a later command on the same run has to be told again."""
+        device = ["--device", self.device] if self.device != "auto" else []
+        return [*device, *(["--ray", self.ray] if self.ray else []), *["--unconfined"] * self.unconfined]
+
 
 class Author(BaseModel):
     """Who writes the replies: the files at `replies` if given, or else the endpoint."""
 
     endpoint: EndpointSettings = EndpointSettings()
     replies: Path | None = None
+
+    def flags(self, stored: EndpointSettings | None) -> list[object]:
+        """What `resume` has to be told again."""
+        if self.replies:
+            return ["--replies", self.replies]
+        return (
+            ["--base-url", public_url(stored.base_url)] if stored and stored.base_url and self.endpoint.base_url else []
+        )
 
 
 def checked(kind: type[Model], **options: object) -> Model:

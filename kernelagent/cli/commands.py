@@ -53,16 +53,18 @@ def optimize(
         from kernelagent.runs.record import Budget
         from kernelagent.sandbox.settings import JudgeSettings
 
+        target = Target(device=device, unconfined=unconfined)
+        author = o.author(model, base_url, temperature, max_tokens, reasoning_effort, context, extra_body, replies)
         run = optimize(
             task,
             checked(JudgeSettings, precision=precision, mode=mode, baseline=baseline, timeout=timeout),
-            Target(device=device, unconfined=unconfined),
-            o.author(model, base_url, temperature, max_tokens, reasoning_effort, context, extra_body, replies),
+            target,
+            author,
             checked(Budget, attempts=attempts, max_cost=max_cost, max_minutes=max_minutes),
             run_dir,
             progress,
         )
-    sys.exit(conclude(run, progress, json))
+    sys.exit(conclude(run, target, author, progress, json))
 
 
 @app.command()
@@ -142,7 +144,7 @@ def resume(
     with working(json) as progress:
         budget = checked(Budget, attempts=attempts, max_cost=max_cost, max_minutes=max_minutes)
         resumed = resume(path, target, author, budget, progress)
-    sys.exit(conclude(resumed, progress, json))
+    sys.exit(conclude(resumed, target, author, progress, json))
 
 
 @app.command()
@@ -248,11 +250,12 @@ def demo(
     """Run the real loop on stored replies; no key needed."""
     with working(json) as progress:
         from kernelagent.agent.demo import TASK, demo
-        from kernelagent.agent.options import Target
+        from kernelagent.agent.options import Author, Target
         from kernelagent.sandbox.settings import JudgeSettings
         from kernelagent.terminal import views
 
-        run = demo(JudgeSettings(baseline=baseline), Target(device=device, unconfined=unconfined), run_dir, progress)
-    status = conclude(run, progress, json)
+        target = Target(device=device, unconfined=unconfined)
+        run = demo(JudgeSettings(baseline=baseline), target, run_dir, progress)
+    status = conclude(run, target, Author(), progress, json)
     views.after_demo(progress.screen, TASK)
     sys.exit(status)

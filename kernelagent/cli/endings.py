@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 from kernelagent.errors import KernelAgentError, MachineError
 
 if TYPE_CHECKING:
+    from kernelagent.agent.options import Author, Target
     from kernelagent.runs.record import Run
     from kernelagent.sandbox.verdict import Verdict
     from kernelagent.terminal.progress import Progress
@@ -57,12 +58,12 @@ def working(json: bool) -> Iterator["Progress"]:
             raise
 
 
-def conclude(run: "Run", progress: "Progress", json: bool) -> int:
+def conclude(run: "Run", target: "Target", author: "Author", progress: "Progress", json: bool) -> int:
     """Prints how a search ended, and gives its exit status."""
     from kernelagent.runs.result import result_of
     from kernelagent.terminal import screen, views
 
-    views.summary(progress.screen, run)
+    views.summary(progress.screen, run, target, author)
     if json:
         screen.print_json(result_of(run))
     return 0 if run.best else 1

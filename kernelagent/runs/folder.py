@@ -51,7 +51,7 @@ class Folder:
         """None if there is no such file."""
         text = self.text(name)
         try:
-            return None if text is None else kind.model_validate_json(text)
+            return None if text is None else kind.model_validate_json(text.removeprefix("\ufeff"))
         except ValidationError as error:
             first = error.errors()[0]
             raise self.damaged(name, ": ".join([*map(str, first["loc"]), first["msg"]])) from None

@@ -66,17 +66,25 @@ def _read_task(folder: Folder, header: Header) -> Task:
 
 def _read_attempt(folder: Folder, id: str, bench: int) -> Attempt | None:
     if not (plan := folder.model(f"attempts/{id}/plan.json", Plan)):
+        if "reply.json" in (names := folder.names(f"attempts/{id}")) and "plan.json" not in names:
+            raise folder.damaged(f"attempts/{id}/plan.json", "it is missing")
         return None
     if plan.id != id:
         raise folder.damaged(f"attempts/{id}/plan.json", f"it belongs to attempt {plan.id}")
-    return Attempt(
+    # Read from last written to first, so that a running search never seems to have skipped a file.
+    attempt = Attempt(
         **plan.model_dump(),
-        request=folder.model(f"attempts/{id}/request.json", Request),
-        reply=folder.model(f"attempts/{id}/reply.json", Reply),
-        code=folder.text(f"attempts/{id}/candidate.py"),
-        verdict=folder.model(f"attempts/{id}/verdict-{bench}.json", Verdict),
         recheck=folder.model(f"attempts/{id}/recheck-{bench}.json", Verdict),
+        verdict=folder.model(f"attempts/{id}/verdict-{bench}.json", Verdict),
+        code=folder.text(f"attempts/{id}/candidate.py"),
+        reply=folder.model(f"attempts/{id}/reply.json", Reply),
+        request=folder.model(f"attempts/{id}/request.json", Request),
     )
+    if attempt.verdict:
+        _needed(folder, f"attempts/{id}/reply.json", attempt.reply)
+        if attempt.verdict.status == "ok":
+            _needed(folder, f"attempts/{id}/candidate.py", attempt.code)
+    return attempt
 
 
 def _needed(folder: Folder, name: str, content: T | None) -> T:
@@ -194,6 +202,8 @@ def open_run(path: Path) -> Iterator[Store]:
 
 def require_vacant(path: Path) -> None:
     """A new run needs a folder that is absent, empty, or left by a kill before its run began."""
+    if path.is_file():
+        raise UsageError(f"{path} is a file. Name a new or empty folder with --run-dir.")
     names = set(Folder(path).names("."))
     if HEADER in names:
         raise UsageError(f"{path} already holds a run. Go on with `kernelagent resume`, or name another --run-dir.")

@@ -65,6 +65,6 @@ def _open(path: Path) -> int:
         os.fchmod(fd, 0o444)
     except OSError as error:
         raise MachineError(
-            f"Cannot open the device lock {path}: {error.strerror}. Set KERNELAGENT_LOCKS to a folder for it."
+            f"Cannot open the device lock {path}: {error.strerror}. Set KERNELAGENT_LOCKS to a folder that exists."
         ) from None
     return fd

@@ -4,6 +4,7 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kernelagent.agent.options import Author, Target
 from kernelagent.errors import UsageError
 from kernelagent.runs import wording
 from kernelagent.runs.batch.record import Batch
@@ -34,7 +35,7 @@ def describe(screen: Screen, run: Run) -> None:
         screen.line((f"{label:11}", "dim"), value)
 
 
-def summary(screen: Screen, run: Run) -> None:
+def summary(screen: Screen, run: Run, target: Target, author: Author) -> None:
     headline, *details = wording.outcome(run)
     screen.line()
     screen.line((headline, "bold"))
@@ -45,25 +46,29 @@ def summary(screen: Screen, run: Run) -> None:
         screen.line(f"The best candidate is {run.folder / BEST}")
     screen.line()
     screen.line("Next:")
-    for purpose, command in _next_steps(run).items():
+    for purpose, command in _next_steps(run, target, author).items():
         screen.line("  ", (command, "cyan"), (f"  # {purpose}", "dim"))
 
 
-def _next_steps(run: Run) -> dict[str, str]:
+def _next_steps(run: Run, target: Target, author: Author) -> dict[str, str]:
     steps, budget = {}, run.header.budget
     if run.best:
-        steps["use it in your code"] = wording.command("export", run.folder, "-o", f"{run.task.name}_fast.py")
+        steps["use it in your code"] = wording.command(
+            "export", run.folder, "-o", f"{run.task.name}_fast.py", *target.flags
+        )
     elif run.answered:
         steps["see what went wrong"] = wording.command("show", run.folder, run.answered[-1].id)
     steps["see every attempt in a browser"] = wording.command("report", run.folder)
-    more: list[object] = [] if run.header.endpoint else ["--model", "MODEL"]
+    more = [] if author.replies else author.flags(run.header.endpoint)
+    if not run.header.endpoint:
+        more += ["--model", "MODEL"]
     if len(run.answered) >= budget.attempts:
         more += ["--attempts", len(run.answered) + 10]
     if run.header.stop == "cost":
         more += ["--max-cost", f"{2 * (run.usage.cost_usd or 0):.2g}"]
     if run.header.stop == "minutes":
         more += ["--max-minutes", f"{run.header.seconds // 30 + 1:.0f}"]
-    return steps | {"search further": wording.command("resume", run.folder, *more)}
+    return steps | {"search further": wording.command("resume", run.folder, *more, *target.flags)}
 
 
 def after_demo(screen: Screen, task: Path) -> None:
@@ -83,7 +88,7 @@ def overview(screen: Screen, run: Run) -> None:
         gist = wording.gist(each.result) if each.result else ""
         rows.append([each.id, wording.goal(each), status(wording.state(each)), (gist, "bold" if each is best else "")])
     screen.table(rows)
-    summary(screen, run)
+    summary(screen, run, Target(), Author())
 
 
 def attempt(screen: Screen, attempt: Attempt) -> None:

@@ -6,6 +6,7 @@ from exporting import CANDIDATE, CPU, TASK, correct, run_of
 
 from kernelagent.agent.export import NothingToExport, export
 from kernelagent.errors import UsageError
+from kernelagent.runs.exchange import Reply
 from kernelagent.sandbox.evaluator import Preparation
 from kernelagent.sandbox.verdict import Verdict
 
@@ -46,6 +47,13 @@ def test_an_export_that_fails_its_check_replaces_nothing(lend):
     with pytest.raises(NothingToExport, match=r"failed its check \(wrong\)"):
         export(run, OUTPUT, force=True, open_evaluator=lend)
     assert OUTPUT.read_text() == "old"
+
+
+def test_code_that_is_not_the_replys_is_refused():
+    run = run_of((CANDIDATE, correct()))
+    run.attempts[0].reply = Reply(text=f"```python\n{CANDIDATE.replace(' + bias', ' - bias')}\n```")
+    with pytest.raises(UsageError, match="not the code in its reply"):
+        export(run, OUTPUT, open_evaluator=never)
 
 
 def test_a_run_for_another_kind_of_device(lend):

@@ -15,5 +15,5 @@ def cuda_builder(warm):
     gpus = list_gpus()
     builder = Builder(warm, gpus[0].capability if gpus else "9.0", cache_folder())
     if builder.toolchain.nvcc is None:
-        pytest.skip("needs nvcc: pip install 'kernelagent[cuda]'")
+        pytest.skip("needs nvcc: pip install '.[cuda]'")
     return builder

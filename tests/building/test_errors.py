@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from kernelagent.sandbox.build import diagnostics, environment, fast
+from kernelagent.sandbox.build import binding, diagnostics, environment, fast
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.job import Job
 from kernelagent.sandbox.build.names import declared_in
@@ -142,3 +142,14 @@ def test_names_are_found_by_scope():
     assert {"MACRO", "c_function", "callback", "success", "global"} <= names.unqualified
     assert {"Tensor", "relu"} <= names.anywhere - names.unqualified
     assert not {"argument", "parameter", "member", "local"} & names.anywhere
+
+
+def test_a_macro_that_breaks_a_header_is_named():
+    request = BuildRequest.from_call("x", "", "#define T 128\n#include <torch/extension.h>\n#define LATE 1")
+    failure = diagnostics.explain(request, "/usr/include/State.h(12): error: expected an identifier")
+    assert failure.message.endswith("may break it: T. Move them below it.")
+
+
+def test_a_macro_that_breaks_stocks_binding_goes_to_stock():
+    with pytest.raises(Unsupported, match="define m"):
+        binding.main_file(BuildRequest.from_call("x", "#define m 64\nint f() { return m; }", functions=["f"]))

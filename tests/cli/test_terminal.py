@@ -12,9 +12,12 @@ import pytest
 from sample_runs import KERNELAGENT, NO_CODE, bench, json_lines, kernelagent, stored_run, write_replies, write_task
 
 import kernelagent as package
+from kernelagent.agent.options import Author, Target
 from kernelagent.cli import main
 from kernelagent.cli.commands import app
+from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.tasks.task import Task
+from kernelagent.terminal import views
 from kernelagent.terminal.progress import Progress
 
 HOSTILE = "[red]markup[/blink] :smile: \x1b]52;c;AAAA\x07\x1b[2J\x9b1m\u202e\rover"
@@ -156,3 +159,12 @@ def test_the_manual_has_every_command_and_option(call):
     for name in [command.callback.__name__ for command in app.registered_commands]:
         options = set(re.findall(r"--[a-z-]+", call(name, "--help")[1]))
         assert [word for word in [f"kernelagent {name}", *options] if word not in manual] == []
+
+
+def test_the_next_commands_repeat_the_flags_that_are_not_stored():
+    run = stored_run(Path("run"), 2.0)
+    run.header.endpoint = EndpointSettings(model="m", base_url="http://localhost:1/v1")
+    author = Author(endpoint=EndpointSettings(base_url="http://user:secret@localhost:1/v1"))
+    steps = views._next_steps(run, Target(device="cuda:1", unconfined=True), author)
+    assert steps["search further"].endswith("run --base-url http://localhost:1/v1 --device cuda:1 --unconfined")
+    assert steps["use it in your code"].endswith("_fast.py --device cuda:1 --unconfined")

@@ -54,7 +54,7 @@ def optimize_batch(
             tasks=entries_for(found),
         )
         store = stack.enter_context(create_batch(run_dir or new_folder_named("batch"), manifest, found))
-        with _resumable(store.batch, author):
+        with _resumable(store.batch, target, author):
             entries = [entry for entry in manifest.tasks if not entry.error]
             observer.batch_started(store.batch, len(entries))
             Searches(store, authors, 0, observer).run(entries, evaluator)
@@ -80,7 +80,7 @@ def resume_batch(path: Path, target: Target, author: Author, changes: Limits, ob
         evaluator = stack.enter_context(evaluator_for_batch(batch, target))
         cost = sum(task_result(batch, entry).usage.cost_usd or 0 for entry in before.tasks)
         store.save(limits=limits, endpoint=endpoint, dry_run=dry_run, stop=None)
-        with _resumable(batch, author):
+        with _resumable(batch, target, author):
             observer.batch_started(batch, len(entries))
             Searches(store, authors, cost, observer).run(entries, evaluator)
         return _summarize(batch)
@@ -99,12 +99,12 @@ def _is_due(batch: Batch, entry: Entry, limits: Limits, *, dry_run: bool, ran_ou
 
 
 @contextmanager
-def _resumable(batch: Batch, author: Author | None) -> Iterator[None]:
+def _resumable(batch: Batch, target: Target, author: Author | None) -> Iterator[None]:
     try:
         yield
     except (KernelAgentError, KeyboardInterrupt) as error:
-        replies = ["--replies", author.replies] if author and author.replies else []
-        error.add_note(f"The batch is stored. To go on: {wording.command('resume', batch.folder, *replies)}")
+        flags = [*(author.flags(batch.manifest.endpoint) if author else []), *target.flags]
+        error.add_note(f"The batch is stored. To go on: {wording.command('resume', batch.folder, *flags)}")
         raise
 
 

@@ -47,6 +47,8 @@ def render_report(run: Run) -> str:
 
 
 def write_report(run: Run, output: Path | None = None) -> Report:
+    if output and output.suffix.lower() == ".csv":
+        raise UsageError("A single run's report is HTML; only a batch has a table. Name an .html file with -o.")
     return write_page(render_report(run), run.folder, output)
 
 

@@ -13,13 +13,15 @@ _PLAIN_MODULE = re.compile(
     re.MULTILINE,
 )
 _NEEDS_STOCK = re.compile(r"\b(PYBIND11_\w+|pybind11|py\s*::|TORCH_LIBRARY\w*)")
+# Stock's binding comes after the source and uses these names, so a macro of that name breaks it.
+_BREAKS_STOCK = re.compile(r"#\s*define\s+(m|def|torch)\b")
 
 
 def main_file(request: BuildRequest) -> str:
     if request.no_implicit_headers or not (request.is_python_module and request.with_pytorch_error_handling):
         raise Unsupported("the options of load_inline are unusual")
     source, exports = _exports(request)
-    if found := _NEEDS_STOCK.search(f"{source}\n{request.cuda_source}"):
+    if found := _NEEDS_STOCK.search(f"{source}\n{request.cuda_source}") or _BREAKS_STOCK.search(source):
         raise Unsupported(f"the source uses {found[0]}")
     names = [request.name, *(function for _, function, _ in exports)]
     if not all(map(_NAME.fullmatch, names)) or not all(re.fullmatch(_DOCSTRING, doc) for *_, doc in exports):

@@ -55,7 +55,14 @@ def report(request: BuildRequest, errors: list[Diagnostic]) -> BuildFailure:
     _blame_machine("\n".join(error.text for error in errors if not error.text.startswith(("#error", "static"))))
     paragraphs = list(dict.fromkeys(_paragraph(request, error) for error in errors))
     more = ["More errors follow."] if len(paragraphs) > MAX_ERRORS else []
+    if errors and errors[0].header and (macros := _early_macros(request)):
+        more.append(f"These macros stand before an #include, and may break it: {macros}. Move them below it.")
     return BuildFailure(message="\n".join(paragraphs[:MAX_ERRORS] + more))
+
+
+def _early_macros(request: BuildRequest) -> str:
+    heads = (source.rpartition("#include")[0] for source in (request.cpp_source, request.cuda_source or ""))
+    return ", ".join([name for head in heads for name in re.findall(r"#define +(\w+)", head)][:10])
 
 
 def _blame_machine(output: str) -> None:

@@ -48,7 +48,7 @@ class Toolchain(BaseModel):
             raise MachineError("ninja was not found. Install it with: pip install ninja")
         if cuda and self.nvcc is None:
             raise MachineError(
-                "nvcc was not found. Install it with: pip install 'kernelagent[cuda]', or set CUDA_HOME to a toolkit."
+                "nvcc was not found. Run pip install '.[cuda]' in kernelagent's clone, or set CUDA_HOME to a toolkit."
             )
 
 

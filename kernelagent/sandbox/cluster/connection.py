@@ -28,7 +28,7 @@ _ERRORS = {"usage": UsageError, "task": TaskError, "machine": MachineError, "los
 class Connection:
     def __init__(self, address: str) -> None:
         if importlib.util.find_spec("ray") is None:
-            raise UsageError("--ray needs Ray, which is not installed. Run: pip install 'kernelagent[ray]'")
+            raise UsageError("--ray needs Ray, which is not installed. In the clone, run: pip install '.[ray]'")
         self.address = os.environ.get("RAY_ADDRESS") or address if address == "auto" else address
         if self.address != "auto":
             _knock(self.address)
