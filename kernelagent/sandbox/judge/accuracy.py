@@ -13,7 +13,7 @@ from kernelagent.sandbox.judge.reference import Reference, tf32
 JITTER = 1e-5
 _JITTER_PAIRS = 4
 _JITTER_PAIRS_FOR_TIES = 16
-"""Where few elements are off, and so each may be a tie."""
+"""For integers: the middle one of three tied elements often keeps its place."""
 
 
 @dataclass
@@ -89,8 +89,8 @@ def _allow_ties(reference: Reference, inputs: Inputs, output: Tensor, truth: Ten
     if exact:
         # What PyTorch itself answers is never a fault. Where it differs, the truth has "moved".
         _widen(slack, reference.run(inputs)[found.name], truth)
-    pairs = _JITTER_PAIRS_FOR_TIES if exact and found.error.l2 < 0.1 else _JITTER_PAIRS
-    for jitter in _jitters(_jitter_size(reference, inputs, output), pairs, seed):
+    pairs = _JITTER_PAIRS_FOR_TIES if exact else _JITTER_PAIRS
+    for run, jitter in enumerate(_jitters(_jitter_size(reference, inputs, output), pairs, seed), 1):
         try:
             _widen(slack, reference.truth(inputs, {found.name: output}, jitter)[found.name], truth)
         except torch.OutOfMemoryError:
@@ -100,6 +100,8 @@ def _allow_ties(reference: Reference, inputs: Inputs, output: Tensor, truth: Ten
         if (error := distance(output, truth, slack)).within(found.allowed):
             found.error = error
             return
+        if run >= 2 * _JITTER_PAIRS and error.l2 > max(found.error.l2 / 2, 0.1):
+            return  # Too much is still off for ties to be the cause.
 
 
 def _widen(slack: Tensor, moved: Tensor, truth: Tensor) -> None:
