@@ -114,13 +114,13 @@ def verdict(outcome, message="the message", spread=0.02):
     return Verdict(status="ok", message=message, time_ms=2 / outcome, speedup=Speedup(eager=outcome), timing=timing)
 
 
-def add_attempt(store, outcome, *, goal="first", parent=None, text="the message"):
+def add_attempt(store, outcome, *, goal="first", parent=None, text="the message", code=None):
     number = len(store.run.attempts) + 1
     plan = Plan(number=number, round=number, goal=goal, parent=parent)
     attempt = store.save_request(
         plan, Request(id=plan.id, number=number, messages=[Message(role="user", content=text)])
     )
-    code = f"# Idea: number {number}\n# {text}\n"
+    code = code or f"# Idea: number {number}\n# {text}\n"
     store.save_reply(attempt, Reply(text=code, usage=Usage(input_tokens=100, output_tokens=10, cost_usd=0.25)))
     if outcome != "no_code":
         store.save_code(attempt, code)

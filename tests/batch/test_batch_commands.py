@@ -126,7 +126,7 @@ def test_a_plain_export_has_kernelbenchs_names_and_holds_only_what_passed(batch,
     # In place of the first task, one whose candidate is quick to build the stock way.
     shutil.rmtree(first := batch / "tasks/001-2_triple")
     with create_run(first, header(exporting.TASK), exporting.TASK, bench()) as store:
-        store.save_code(add_attempt(store, 2.0), exporting.CANDIDATE)
+        add_attempt(store, 2.0, code=exporting.CANDIDATE)
     (batch / "tasks/005-2_triple/attempts/001/candidate.py").write_text("def (")
     status, output, _ = call("export", batch, "-o", "out", "--format", "plain", "--json")
     assert (status, list(json.loads(output)["errors"])) == (1, ["kb/level2/2_triple.py"])

@@ -117,7 +117,7 @@ def test_replay_catches_a_record_that_is_not_true(run):
 
 def test_export_writes_once_unless_forced():
     with create_run(Path("run"), header(exporting.TASK), exporting.TASK, bench()) as store:
-        store.save_code(add_attempt(store, 0.5), exporting.CANDIDATE)
+        add_attempt(store, 0.5, code=exporting.CANDIDATE)
     done = kernelagent("export", "run", "-o", "fast.py", "--json")
     assert done.returncode == 0, done.stderr
     exported = json.loads(done.stdout)

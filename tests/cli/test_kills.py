@@ -81,7 +81,8 @@ def test_an_interrupt_is_clean_and_a_second_process_is_refused():
                     process.kill()
             assert (second.returncode, "Another process" in second.stderr) == (2, True)
             assert process.returncode == 130
-            assert errors.endswith("Interrupted.\nThe run is stored. To go on: kernelagent resume run\n")
+            go_on = f"kernelagent resume run --base-url {server.url} --device cpu"
+            assert errors.endswith(f"Interrupted.\nThe run is stored. To go on: {go_on}\n")
             assert "Traceback" not in errors
             assert [verdict["status"] for verdict in json.loads(output)["attempts"]] == ["no_code"]
-            command = ["resume", RUN]
+            command = go_on.split()[1:]

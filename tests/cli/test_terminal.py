@@ -56,7 +56,7 @@ def test_help_imports_nothing_heavy():
         ("optimize triple.py --replies replies --device tpu", "--device"),
         ("optimize triple.py --replies replies --precision low", "--precision"),
         ("optimize triple.py --replies replies --run-dir .", "not empty"),
-        ("optimize triple.py --replies replies --run-dir triple.py", "Not a directory"),
+        ("optimize triple.py --replies replies --run-dir triple.py", "is a file"),
         ("optimize triple.py --model m --extra-body {", "--extra-body"),
         ("optimize triple.py --model m --extra-body [1]", "--extra-body"),
         ("check triple.py absent.py", "Cannot read absent.py"),

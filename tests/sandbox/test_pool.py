@@ -122,5 +122,5 @@ def test_capacity_is_bound_by_the_device_or_the_shared_host(three_gpus, monkeypa
 
 def test_without_the_ray_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(UsageError, match=r"kernelagent\[ray\]"), open_evaluator("cpu", EAGER, ray="not an address"):
+    with pytest.raises(UsageError, match=r"install .\.\[ray\]"), open_evaluator("cpu", EAGER, ray="not an address"):
         pass
