@@ -42,7 +42,7 @@ def settle_on(store: Store, bench: Bench, observer: Observer) -> None:
     then, now = store.run.preparation, bench.preparation
     if bench.machine != store.run.machine:
         observer.note("The device or its software differs from the run's, so its candidates are measured again.")
-    elif (then.user_weights, then.user_inputs) != (now.user_weights, now.user_inputs):
+    elif then.user_digest != now.user_digest:
         observer.note("The run's candidates were not checked on these tensors, so they are judged again.")
     else:
         return

@@ -134,6 +134,8 @@ class Preparation(BaseModel):
     """Candidates are also checked under the user's own weights."""
     user_inputs: int = 0
     """On how many calls with the user's own inputs they are also checked."""
+    user_digest: str = ""
+    """A short hash of those tensors, which tells when others are given."""
     sources: list[ClassSource] = []
     notes: list[str] = []
     """What the user should know: a baseline that failed, a kind of input that was dropped, a busy GPU."""

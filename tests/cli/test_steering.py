@@ -11,10 +11,12 @@ from sample_runs import GOOD, NO_CODE, QUICK, TASK, bench, stored_run, write_rep
 from scripted_server import ScriptedServer
 
 import kernelagent
+from kernelagent.agent.observer import Observer
+from kernelagent.agent.resuming import settle_on
 from kernelagent.api import CheckOptions, OptimizeOptions
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.record import Budget
-from kernelagent.runs.store import read_run
+from kernelagent.runs.store import open_run, read_run
 from kernelagent.sandbox.settings import UserData
 
 
@@ -128,3 +130,11 @@ def test_a_run_never_goes_on_silently_without_the_tensors_that_it_was_checked_on
     assert (status, "Pass --weights FILE again" in errors, lent.opened) == (2, True, [])
     assert "without them. Pass --weights FILE and --inputs FILE." in call("replay", "run")[1]
     assert "--weights FILE --inputs FILE" in call("show", "run")[1]
+
+
+@pytest.mark.parametrize(("digest", "still_judged"), [("then", True), ("other", False)])
+def test_verdicts_hold_only_for_the_tensors_that_they_were_given_on(digest, still_judged):
+    stored_run("run", 2.0, on=bench(user_weights=True, user_digest="then"), stop="attempts")
+    with open_run(Path("run")) as store:
+        settle_on(store, bench(user_weights=True, user_digest=digest), Observer())
+        assert store.run.attempts[0].judged == still_judged

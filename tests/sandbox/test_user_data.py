@@ -16,6 +16,7 @@ from kernelagent.sandbox.harness.values import Inputs
 from kernelagent.sandbox.judge.dossier import Course, Dossier, Unlisted, input_values
 from kernelagent.sandbox.judge.refusal import Unfit
 from kernelagent.sandbox.judge.sizes import Range
+from kernelagent.sandbox.judge.user_data import UserTensors
 from kernelagent.sandbox.judge.user_inputs import read_inputs
 from kernelagent.sandbox.judge.user_weights import read_weights
 from kernelagent.sandbox.opening import open_evaluator
@@ -49,6 +50,14 @@ def test_an_honest_candidate_passes_and_cannot_read_the_files(private, files):
     assert_verdict(verdict, "ok", "also right with the user's own weights and on the user's own inputs")
     assert "données" not in preparation.model_dump_json() + verdict.model_dump_json()
     assert_verdict(judge(private, TASK, f"open({str(files.weights)!r})"), "runtime_error", "PermissionError")
+
+
+def test_the_digest_follows_the_values_alone(private):
+    weight = torch.randn(4, 8).bfloat16()
+    same = [weight, weight.t().contiguous().t()]
+    digests = [UserTensors({"w": each, "n": torch.tensor(3)}).digest for each in [*same, -weight]]
+    assert digests[0] == digests[1] != digests[2]
+    assert (UserTensors().digest, len(private.prepare(TASK).user_digest)) == ("", 12)
 
 
 @pytest.mark.parametrize(

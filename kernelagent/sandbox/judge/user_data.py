@@ -1,5 +1,6 @@
 """The user's own weights and inputs, read once and seen to suit the task before a token is spent."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 import torch
@@ -29,6 +30,15 @@ class UserTensors:
         parts = ["with the user's own weights"] * bool(self.weights) + ["on the user's own inputs"] * bool(self.calls)
         return " and ".join(parts)
 
+    @property
+    def digest(self) -> str:
+        """Of the values, so that it holds for a file that is renamed or saved again. Empty if there are none."""
+        tensors = [*self.weights.values(), *(tensor for call in self.calls for tensor in call.tensors)]
+        digest = hashlib.sha256()
+        for tensor in tensors:
+            digest.update(tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:12] if tensors else ""
+
     def put_weights(self, reference: Reference) -> None:
         """They stay until the next `reseed`."""
         reference.model.load_state_dict(self.weights, strict=False)
@@ -53,7 +63,8 @@ def admit(data: UserData, reference: Reference, dossier: Dossier, steps: Steps) 
         if not tensors.calls:
             _require_answer(reference.sampler.draw("own", SEED), "the --weights file", reference, dossier, steps)
         reference.reseed(SEED)
-    dossier.preparation.user_weights, dossier.preparation.user_inputs = bool(tensors.weights), len(tensors.calls)
+    facts = dossier.preparation
+    facts.user_weights, facts.user_inputs, facts.user_digest = bool(tensors.weights), len(tensors.calls), tensors.digest
     return tensors
 
 
