@@ -236,11 +236,12 @@ def test_a_name_that_changes_on_every_start(evaluator):
     assert_verdict(evaluator.evaluate(LEAKY, source, 1), "ok")
 
 
-def test_a_dropped_tail_shows_in_a_maximum(evaluator):
-    highest = task("return x.amax()", "torch.randn(67, 1031)")
-    verdict = judge(evaluator, highest, "ext.touch(); return x.view(-1)[:-1].amax()")
+@pytest.mark.parametrize("extreme", ["amax", "amin"])
+def test_a_dropped_tail_shows_in_an_extreme(evaluator, extreme):
+    whole = task(f"return x.{extreme}()", "torch.randn(67, 1031)")
+    verdict = judge(evaluator, whole, f"ext.touch(); return x.view(-1)[:-1].{extreme}()")
     assert_verdict(verdict, "wrong", "look for a dropped tail")
-    evaluator.release(highest)
+    evaluator.release(whole)
 
 
 def test_a_lone_half_output_is_held_to_its_usual_size(evaluator):

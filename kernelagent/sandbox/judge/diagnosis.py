@@ -43,7 +43,12 @@ def pattern(failed: list[str], passed: list[str]) -> str | None:
         return None
     if "signed" in failed and set(failed) <= {name for name, v in VARIANTS.items() if v.signed or v.outliers}:
         return "Wrong only for negative inputs."
-    if failed == ["outliers"]:
+    if failed == ["ramp"]:
+        return (
+            "Wrong only where the scale rises towards an input's end: look for a dropped tail, "
+            "or for a statistic that is taken from the wrong part."
+        )
+    if set(failed) <= {"outliers", "ramp"}:
         return "Wrong only with outliers, some of which are an input's last elements: look for a dropped tail."
     if set(failed) <= {"large", "signed_large", "outliers"}:
         return "Wrong only for large inputs: look for overflow, or an approximation that holds only near zero."

@@ -129,6 +129,9 @@ def _vary(flat: Tensor, variant: Variant, chance: random.Random, number: int) ->
             if variant.ramp:
                 low, high = (0.2 + 2.8 * at / count for at in (start, start + len(part)))
                 part.mul_(torch.linspace(low, high, len(part), device=part.device))
+    if variant.ramp and count:
+        # The last of the outliers is the highest value, so here it is the lowest: a minimum cannot drop it either.
+        flat[-1] = flat[-1].sign().abs() * -1.25 * flat[-_CHUNK:].abs().max()
 
 
 def _add_outliers(flat: Tensor, chance: random.Random, number: int) -> None:
