@@ -42,7 +42,7 @@ def _sizes(brief: Brief, verdict: Verdict) -> str:
     for timed, listed in zip(verdict.sizes[:_LISTED_SIZES], brief.preparation.sizes, strict=False):
         line = f"- {size(timed.size)}: {ms(timed.time_ms)}, {timed.timing.speedup:.2f}x over {timed.timing.baseline}"
         line += f", floor {ms(listed.profile.floor.ms)}" if listed.profile else ""
-        lines.append(line + (". That is a slowdown." if timed.timing.high < 1 else ""))
+        lines.append(line + (". That is a slowdown." if timed.timing.is_slower else ""))
     return "\n".join(["By size:", *lines]) if lines else ""
 
 

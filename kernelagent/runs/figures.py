@@ -27,7 +27,7 @@ def size_range(preparation: Preparation) -> str:
 
 def slower_sizes(verdict: Verdict) -> list[Size]:
     """A mean above 1 can hide them."""
-    return [each.size for each in verdict.sizes if each.timing.high < 1]
+    return [each.size for each in verdict.sizes if each.timing.is_slower]
 
 
 def memory(count: int) -> str:

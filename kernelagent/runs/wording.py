@@ -103,7 +103,7 @@ def outcome(run: Run) -> list[str]:
         return ["No candidate was correct." if any(each.judged for each in run.attempts) else "Nothing was judged."]
     if timing.low > 1:
         claim = "PyTorch was beaten"
-    elif timing.high < 1:
+    elif timing.is_slower:
         claim = "PyTorch was not beaten; the best correct candidate is slower"
     else:
         claim = "PyTorch was not beaten; the best correct candidate is as fast, within noise"

@@ -28,6 +28,11 @@ class Timing(BaseModel):
     compile_ms: float | None = None
     rounds: int
 
+    @property
+    def is_slower(self) -> bool:
+        """By more than the clock's own error."""
+        return self.high < 0.99
+
 
 class SizeTiming(BaseModel):
     """A candidate at one entry of the task's `SIZES`."""

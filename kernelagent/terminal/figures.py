@@ -66,7 +66,7 @@ def sizes(screen: Screen, verdict: Verdict, indent: str = "") -> None:
         return
     rows: list[list[Part]] = [[f"{indent}Size", "Time", "Speed-up", ""]]
     for each in verdict.sizes:
-        mark = ("SLOWER" * (each.timing.high < 1), "bold red")
+        mark = ("SLOWER" * each.timing.is_slower, "bold red")
         rows.append(
             [indent + words.size(each.size), wording.milliseconds(each.time_ms), wording.speedup(each.timing), mark]
         )

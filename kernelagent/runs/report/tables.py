@@ -5,7 +5,6 @@ from typing import NamedTuple
 from kernelagent.runs import figures, wording
 from kernelagent.sandbox.evaluator import Preparation
 from kernelagent.sandbox.profiling.figures import Floor, Kernel, Profile, Rates, Trace
-from kernelagent.sandbox.profiling.floor import share_of_floor
 from kernelagent.sandbox.verdict import Verdict
 
 
@@ -65,10 +64,10 @@ def sizes(preparation: Preparation, verdict: Verdict) -> Rows:
     rows: Rows = [["Size", "Time", "Eager", "Compile", "Speed-up", "Of floor"]]
     for each in verdict.sizes:
         profile = next((listed.profile for listed in preparation.sizes if listed.size == each.size), None)
-        share = share_of_floor(Preparation(profile=profile), verdict.model_copy(update={"time_ms": each.time_ms}))
+        share = profile.floor.share(each.time_ms) if profile else None
         times = map(wording.milliseconds, (each.time_ms, each.timing.eager_ms, each.timing.compile_ms))
         speedup = wording.speedup(each.timing)
-        marked = Cell(f"{speedup}: slower", "bad") if each.size in figures.slower_sizes(verdict) else speedup
+        marked = Cell(f"{speedup}: slower", "bad") if each.timing.is_slower else speedup
         rows.append([figures.size(each.size), *times, marked, figures.floor_share(share)])
     return rows
 

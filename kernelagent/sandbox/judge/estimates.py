@@ -11,7 +11,6 @@ from kernelagent.sandbox.verdict import SizeTiming, Speedup, Timing, Verdict
 
 SLACK_MS = 0.5
 """On top of twice a do-nothing worker's overhead."""
-_TIE = 0.99
 
 
 class Round(NamedTuple):
@@ -55,7 +54,7 @@ def hidden_ms(rounds: list[Round], idle_ms: list[float]) -> float | None:
 
 def verdict(rounds: list[Round]) -> Verdict:
     measured, time_ms, speedup = timing(rounds), median_ms(rounds, "candidate"), _speedup(rounds)
-    message = f"Correct. {_times(time_ms, speedup, measured)}." + " It is slower than PyTorch." * (measured.high < _TIE)
+    message = f"Correct. {_times(time_ms, speedup, measured)}." + " It is slower than PyTorch." * measured.is_slower
     return Verdict(status="ok", message=message, time_ms=time_ms, speedup=speedup, timing=measured)
 
 
@@ -73,7 +72,7 @@ def verdict_over_sizes(races: list[tuple[Size, list[Round]]]) -> Verdict:
     for each in sizes:
         message += f" At {named(each.size)}: {each.time_ms:.4g} ms, {each.timing.speedup:.2f}x "
         message += "eager's speed." if each.timing.baseline == "eager" else "torch.compile's speed."
-    if slower := [named(each.size) for each in sizes if each.timing.high < _TIE]:
+    if slower := [named(each.size) for each in sizes if each.timing.is_slower]:
         message += f" It is slower than PyTorch at {' and at '.join(slower)}."
     return Verdict(status="ok", message=message, time_ms=time_ms, speedup=speedup, timing=measured, sizes=sizes)
 

@@ -70,6 +70,10 @@ class Floor(BaseModel):
         """The floor for a candidate this fast. One well below the floor has cut the FLOPs, which leaves the bytes."""
         return self.ms if ms > 0.9 * self.ms else min(ms, self.memory_ms + self.call_ms)
 
+    def share(self, ms: float) -> float:
+        """How much of the floor's speed a candidate this fast has; 1 at best."""
+        return min(1, self.under(ms) / ms)
+
 
 class Profile(BaseModel):
     """One eager call of the reference."""

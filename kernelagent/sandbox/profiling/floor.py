@@ -10,5 +10,5 @@ def share_of_floor(preparation: Preparation, verdict: Verdict) -> float | None:
     """The floor over the candidate's time, 1 at best; with several sizes, the geometric mean."""
     times = [timed.time_ms for timed in verdict.sizes] if preparation.sizes else filter(None, [verdict.time_ms])
     pairs = list(zip(preparation.profiles, times, strict=False))
-    shares = [min(1, profile.floor.under(ms) / ms) for profile, ms in pairs if profile]
+    shares = [profile.floor.share(ms) for profile, ms in pairs if profile]
     return geometric_mean(shares) if shares and len(shares) == len(pairs) else None
