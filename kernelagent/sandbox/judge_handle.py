@@ -8,14 +8,24 @@ from pathlib import Path
 
 from kernelagent.sandbox.confinement.policy import GIB, Limits, Policy, host_memory
 from kernelagent.sandbox.evaluator import Preparation, Stage
-from kernelagent.sandbox.harness.protocol import Job, Judge, NeedsBuild, Prepare, Prepared, Progress, Ruling, Trying
+from kernelagent.sandbox.harness.protocol import (
+    Begin,
+    Job,
+    Judge,
+    NeedsBuild,
+    Prepare,
+    Prepared,
+    Progress,
+    Ruling,
+    Trying,
+)
 from kernelagent.sandbox.processes.channel import ChannelClosed, readable
 from kernelagent.sandbox.processes.warm import Child, Warm
 from kernelagent.sandbox.profiling.figures import Rates
 from kernelagent.sandbox.settings import UserData, cache_folder
 from kernelagent.sandbox.verdict import Verdict
 
-_COMPILE_SECONDS = 900
+_IMPORT_SECONDS, _COMPILE_SECONDS = 120, 900
 _COMPILE_CACHES = 32
 
 
@@ -32,29 +42,33 @@ class JudgeHandle:
         self._lost: dict[str, str] = {}
         self._lost_in_a_trial = False
 
+    def launch(self, *, import_compiler: bool = False) -> Child:
+        """Starts the process, which leaves the device alone until `start`."""
+        self.close()
+        cache = _compile_cache(self.job)
+        policy = Policy(
+            gpu=self.job.kind == "cuda",
+            read=self._toolkit + self._private,
+            write=[cache] if cache else [],
+            limits=Limits(file_bytes=max(host_memory(), 2 * GIB)),  # On the CPU, the shared buffer is a file.
+        )
+        child = self._child = self._warm.spawn("kernelagent.sandbox.judge.serve:serve", policy)
+        with suppress(ChannelClosed, TimeoutError):  # `start` will find out.
+            child.channel.send(Begin(compile_cache=cache, import_compiler=import_compiler))
+            child.channel.receive(Trying, _IMPORT_SECONDS)
+        return child
+
     def start(self, rates: Rates | None = None) -> Prepared:
         """Qualifies the task. A step that takes the judge down is left out by the next one."""
         while True:
-            self.close()
-            cache = _compile_cache(self.job)
-            policy = Policy(
-                gpu=self.job.kind == "cuda",
-                read=self._toolkit + self._private,
-                write=[cache] if cache else [],
-                limits=Limits(file_bytes=max(host_memory(), 2 * GIB)),  # On the CPU, the shared buffer is a file.
-            )
-            self._child = self._warm.spawn("kernelagent.sandbox.judge.serve:serve", policy)
+            child = self._child if self._child and self._alive else self.launch()
             request = Prepare(
-                job=self.job,
-                lost=self._lost,
-                compile_cache=cache,
-                rates=rates,
-                data=self._data,
-                cautious=self._lost_in_a_trial,
+                job=self.job, lost=self._lost, rates=rates, data=self._data, cautious=self._lost_in_a_trial
             )
-            if prepared := self._qualify(self._child, request):
-                if prepared.preparation.refusal:
-                    self.close()
+            prepared = self._qualify(child, request)
+            if not prepared or prepared.preparation.refusal:
+                self.close()
+            if prepared:
                 return prepared
 
     def rule(self, worker: Child, order: Judge, on_stage: Callable[[Stage], None]) -> Ruling | NeedsBuild:

@@ -96,6 +96,8 @@ class LocalEvaluator:
         with judge.starting:
             if judge.prepared is None:
                 _ = self.machine
+                # The import takes seconds, for which a GPU need not wait. On a CPU it would disturb another's clock.
+                judge.launch(import_compiler=bool(self._gpu) and self._settings.baseline == "both")
                 with self._lease():
                     busy = self._busy_notes()
                     judge.prepared = judge.start(self._rates)
@@ -129,9 +131,8 @@ class LocalEvaluator:
         if refusal := self.prepare(task).refusal:
             raise TaskError(refusal)
         judge, on_stage = self._judge(task), on_stage or (lambda _: None)
-        builds = CandidateBuilds(self._builder, judge.job, source.encode(errors="replace").decode(), stock=stock)
         on_stage("building")
-        builds.scout(self._warm, self._policy(judge, gpu=False))
+        builds = self._build(judge, source, stock=stock)
         ruling = self._rule(judge, builds, seed, on_stage)
         if ruling.doubtful or ruling.verdict.status == "harness_error":
             # The draw itself may have taken the judge down.
@@ -147,12 +148,10 @@ class LocalEvaluator:
     def trace(self, task: Task, source: str | None = None) -> Trace:
         if refusal := (preparation := self.prepare(task)).refusal:
             raise TaskError(refusal)
-        judge, builds = self._judge(task), None
-        if source is not None:
-            builds = CandidateBuilds(self._builder, judge.job, source.encode(errors="replace").decode(), stock=False)
-            builds.scout(self._warm, self._policy(judge, gpu=False))
+        judge = self._judge(task)
+        builds = None if source is None else self._build(judge, source, stock=False)
         size = max(preparation.sizes, key=lambda listed: listed.eager_ms).size if preparation.sizes else {}
-        return Tracer(self._tools(judge), self._builder.toolchain.ncu).run(judge.job, builds, size)
+        return self._tracer.run(self._tools(judge), judge.job, builds, size)
 
     def release(self, task: Task) -> None:
         with self._lock:
@@ -163,6 +162,15 @@ class LocalEvaluator:
     def close(self) -> None:
         self._closed.set()
         self._warm.close()
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self._builder.toolchain.ncu)
+
+    def _build(self, judge: JudgeHandle, source: str, *, stock: bool) -> CandidateBuilds:
+        builds = CandidateBuilds(self._builder, judge.job, source.encode(errors="replace").decode(), stock=stock)
+        builds.scout(self._warm, self._policy(judge, gpu=False))
+        return builds
 
     def _rule(self, judge: JudgeHandle, builds: CandidateBuilds, seed: int, on_stage: OnStage) -> Ruling:
         """Starts a worker, and another after each build that one asks for."""

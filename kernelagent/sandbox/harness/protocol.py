@@ -24,11 +24,17 @@ class Job(BaseModel):
 # Between the main process and a judge.
 
 
+class Begin(BaseModel):
+    """What a judge does before it has the device. It answers with `Trying`."""
+
+    compile_cache: Path | None
+    import_compiler: bool
+
+
 class Prepare(BaseModel):
     job: Job
     lost: dict[str, str]
     """The steps that took an earlier judge down, with the cause. They are left out."""
-    compile_cache: Path | None
     rates: Rates | None = None
     """The device's, if they have been measured."""
     data: UserData = UserData()

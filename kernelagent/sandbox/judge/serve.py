@@ -1,8 +1,9 @@
 """The judge's loop: qualify one task, then try one candidate after another."""
 
 import gc
+import importlib
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from kernelagent.sandbox.evaluator import Preparation
 from kernelagent.sandbox.harness import hardware
 from kernelagent.sandbox.harness.modules import explain
-from kernelagent.sandbox.harness.protocol import Judge, NeedsBuild, Prepare, Prepared, Progress, Ruling, Trying
+from kernelagent.sandbox.harness.protocol import Begin, Judge, NeedsBuild, Prepare, Prepared, Progress, Ruling, Trying
 from kernelagent.sandbox.harness.values import NotPlain
 from kernelagent.sandbox.judge.arena import Arena
 from kernelagent.sandbox.judge.checks import Checks
@@ -39,9 +40,9 @@ class Case(NamedTuple):
 
 
 def serve(channel: Channel) -> None:
+    _begin(channel.receive(Begin))
+    channel.send(Trying(step=None))
     request = channel.receive(Prepare)
-    if request.compile_cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_HOME"] = str(request.compile_cache)
     device = hardware.start(request.job)
     try:
         case = _qualify(channel, request, device)
@@ -60,6 +61,14 @@ def serve(channel: Channel) -> None:
         outcome = _try_candidate(channel, case, device, channel.receive(Judge))
         _tidy(case.reference, device)
         channel.send(outcome)
+
+
+def _begin(order: Begin) -> None:
+    if order.compile_cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_HOME"] = str(order.compile_cache)
+    if order.import_compiler:
+        with suppress(ImportError):  # torch.compile will meet it again, and then it is reported.
+            importlib.import_module("torch._inductor.compile_fx")
 
 
 def _qualify(channel: Channel, request: Prepare, device: hardware.Hardware) -> Case:

@@ -15,29 +15,27 @@ from kernelagent.sandbox.verdict import without_folders
 _WORTH_COUNTING = 0.15
 """The least share of the device's time for which a kernel's counters are read. Reading them takes seconds."""
 _COUNT_SECONDS = 30
-_forbidden: set[Path] = set()
-"""The tools that this machine has refused its counters. There is no use in asking again."""
 
 
 class Tracer:
-    def __init__(self, tools: Tools, ncu: Path | None) -> None:
-        self._tools, self._ncu = tools, ncu
+    def __init__(self, ncu: Path | None) -> None:
+        self._ncu = ncu
+        """None too once the machine has refused it the counters, since there is no use in asking again."""
 
-    def run(self, job: Job, builds: CandidateBuilds | None, size: Size) -> Trace:
-        while isinstance(answer := self._trace(job, builds, size), NeedsBuild):
+    def run(self, tools: Tools, job: Job, builds: CandidateBuilds | None, size: Size) -> Trace:
+        while isinstance(answer := self._trace(tools, job, builds, size), NeedsBuild):
             if not (builds and builds.add(answer.requests)):
                 answer = "it asks for a different build on each start"
                 break
         if builds and isinstance(answer, Traced):
-            self._add_metrics(answer, builds)
-        self._tools.warm.require_open()
+            self._add_metrics(tools, answer, builds)
+        tools.warm.require_open()
         if isinstance(answer, Traced):
             return answer.trace
         return Trace(size=size, notes=[f"The kernels could not be traced: {answer[:300].rstrip('.')}."])
 
-    def _trace(self, job: Job, builds: CandidateBuilds | None, size: Size) -> Traced | NeedsBuild | str:
+    def _trace(self, tools: Tools, job: Job, builds: CandidateBuilds | None, size: Size) -> Traced | NeedsBuild | str:
         """A string is the cause of a failure."""
-        tools = self._tools
         with tools.lease(), tools.warm.spawn("kernelagent.sandbox.profiling.kernels:serve", tools.policy) as child:
             assignment = builds.assignment(child.scratch) if builds else Assignment(job=job, source="")
             with suppress(ChannelClosed, TimeoutError):
@@ -46,22 +44,22 @@ class Tracer:
                 return answer.message if isinstance(answer, Failed) else answer
             return f"the process {child.ending()}"
 
-    def _add_metrics(self, traced: Traced, builds: CandidateBuilds) -> None:
+    def _add_metrics(self, tools: Tools, traced: Traced, builds: CandidateBuilds) -> None:
         trace = traced.trace
         wanted = {
             traced.symbols[kernel.name]: kernel
             for kernel in trace.kernels
             if kernel.name in traced.symbols and kernel.ms >= _WORTH_COUNTING * trace.busy_ms
         }
-        if not wanted or self._ncu is None or self._ncu in _forbidden:
+        if not (wanted and (ncu := self._ncu)):
             return
-        command = [str(self._ncu), *metrics.options(list(wanted))]
+        command = [str(ncu), *metrics.options(list(wanted))]
         examination = Examination(command=command, warm_up_calls=WARM_UP_CALLS, size=trace.size or None)
-        log = self._tools.run(builds, examination, _COUNT_SECONDS).text
+        log = tools.run(builds, examination, _COUNT_SECONDS).text
         if not (found := metrics.read_log(log)):
             cause = without_folders(metrics.first_error(log))[:300].rstrip(".")
             trace.notes = [*trace.notes[:4], f"Nsight Compute gave no metrics: {cause}."]
             if "ERR_NVGPUCTRPERM" in log or "Failed to initialize the profiler" in log:
-                _forbidden.add(self._ncu)
+                self._ncu = None
         for symbol, kernel in wanted.items():
             kernel.metrics = found.get(symbol, {})
