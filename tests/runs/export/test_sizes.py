@@ -118,3 +118,19 @@ def test_the_header_gives_the_range_each_size_the_memory_and_the_packages():
         ".to(torch.bfloat16)",
     ]:
         assert fact in header
+
+
+@pytest.mark.parametrize("is_patched", [True, False])
+def test_an_attribute_that_differs_is_safe_at_an_unlisted_size_that_reads_it(is_patched):
+    source = SOURCE.replace("        self.weight =", "        self.pad, self.index = 0.0, 0\n        self.weight =")
+    fast, model = strict(source.replace("* self.weight", "* self.weight + (self.pad if len(rows) % 8 else 0)"))
+    model = fast.PROGRAM.task.Model().eval() if is_patched else model
+    model.pad, model.index = 1.0, 3
+    assert not is_patched or fast.patch(model, raise_on_fallback=True) == [""]
+    with torch.inference_mode():
+        for _ in range(3):
+            assert model(*fast.PROGRAM.task.get_inputs(3, 8)).shape == (24, 4)
+            with pytest.raises(fast.Unverified, match=r"pad is 1\.0, where the verified one is 0\.0"):
+                model(*fast.PROGRAM.task.get_inputs(3, 6))
+        model.pad = 0.0
+        assert model(*fast.PROGRAM.task.get_inputs(3, 6)).shape == (18, 4)

@@ -12,10 +12,13 @@ from kernelagent.runs.export.runtime.attributes import own_attributes
 from kernelagent.runs.export.runtime.calls import briefly
 from kernelagent.runs.export.runtime.likeness import alike
 from kernelagent.runs.export.runtime.program import Program
-from kernelagent.runs.export.runtime.reads import Reads, attributes_read
+from kernelagent.runs.export.runtime.reads import Reads, read_at_listed_sizes
 from kernelagent.runs.export.runtime.roles import Role, verified_model
 from kernelagent.sandbox.sources import imported_sources
 from kernelagent.sandbox.worker.weights import gather
+
+Keys = list[tuple[str, str]]
+"""Each is a submodule's name and an attribute's."""
 
 
 class _Unset:
@@ -45,6 +48,8 @@ def class_difference(kind: type, verified: type) -> str | None:
 class Matcher:
     def __init__(self, program: Program) -> None:
         self._program, self.model = program, verified_model(program)
+        self.probed: dict[object, Reads | None] = {}
+        """What recent calls read, by their outlines. One layer's probe serves all."""
         for module in self.model.modules():  # Only their shapes matter, and a matcher is kept.
             for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 module._parameters[name] = nn.Parameter(weight.to("meta"), requires_grad=False)
@@ -60,9 +65,7 @@ class Matcher:
         for name in ours:
             if name and (difference := class_difference(original_class(theirs[name]), type(ours[name]))):
                 return f"its {name} {difference}"
-        keys = [
-            (path, name) for path in ours for name in sorted(own_attributes(ours[path]) | own_attributes(theirs[path]))
-        ]
+        keys = self.setting_keys(module, role.child)
         return self.weights_difference(module, role.child) or self.settings_difference(module, role.child, keys)
 
     def weights_difference(self, module: nn.Module, child: str) -> str | None:
@@ -80,33 +83,52 @@ class Matcher:
                 return f"its {name} has other values than the verified one"
         return None
 
-    def settings_difference(self, module: nn.Module, child: str, keys: list[tuple[str, str]]) -> str | None:
-        """Each key is a submodule's name and an attribute's."""
+    def settings_difference(self, module: nn.Module, child: str, keys: Keys) -> str | None:
+        """As far as the listed sizes show."""
+        unlike = self.unlike(module, child, keys)
+        return self.read_difference(module, child, unlike, self._reads) if unlike else None
+
+    def setting_keys(self, module: nn.Module, child: str) -> Keys:
+        return [
+            (path, name)
+            for path, ours in self.model.get_submodule(child).named_modules(remove_duplicate=False)
+            for name in sorted(own_attributes(ours) | own_attributes(module.get_submodule(path)))
+        ]
+
+    def unlike(self, module: nn.Module, child: str, keys: Keys) -> Keys:
+        """Those that differ from the verified ones, and so must not be read. Tensors are compared as weights."""
+        found = []
         for path, name in keys:
-            inner = f"{child}.{path}".strip(".")
-            theirs = getattr(module.get_submodule(path), name, _Unset())
-            if difference := self._setting_difference(inner, name, theirs):
-                return f"its {path}{'.' if path else ''}{difference}"
+            theirs, ours = self._pair(module, child, path, name)
+            if (isinstance(ours, Tensor) and isinstance(theirs, Tensor)) or alike(theirs, ours):
+                continue
+            if not (self._reads and (f"{child}.{path}".strip("."), name) in self._reads.caches):
+                found.append((path, name))
+        return found
+
+    def read_difference(self, module: nn.Module, child: str, unlike: Keys, reads: Reads | None) -> str | None:
+        for path, name in unlike:
+            theirs, ours = self._pair(module, child, path, name)
+            if reads is None:
+                fields = set[str]() if isinstance(ours, _Unset) else None
+            else:
+                fields = reads.fields.get((f"{child}.{path}".strip("."), name), set())
+            place = f"{path}.{name}".removeprefix(".")
+            if fields is None:
+                return f"its {_told(place, theirs, ours)}"
+            for field in sorted(fields):
+                pair = getattr(theirs, field, _Unset()), getattr(ours, field, _Unset())
+                if not alike(*pair):
+                    return f"its {_told(f'{place}.{field}', *pair)}"
         return None
 
-    def _setting_difference(self, path: str, name: str, theirs: Any) -> str | None:
-        ours = getattr(self.model.get_submodule(path), name, _Unset())
-        # Tensors are compared as weights.
-        if (isinstance(ours, Tensor) and isinstance(theirs, Tensor)) or alike(theirs, ours):
-            return None
-        if self._reads is None:
-            return None if isinstance(ours, _Unset) else _told(name, theirs, ours)
-        if (fields := self._reads.get((path, name), set())) is None:
-            return _told(name, theirs, ours)
-        for field in sorted(fields):
-            pair = getattr(theirs, field, _Unset()), getattr(ours, field, _Unset())
-            if not alike(*pair):
-                return _told(f"{name}.{field}", *pair)
-        return None
+    def _pair(self, module: nn.Module, child: str, path: str, name: str) -> tuple[Any, Any]:
+        theirs, ours = module.get_submodule(path), self.model.get_submodule(child).get_submodule(path)
+        return getattr(theirs, name, _Unset()), getattr(ours, name, _Unset())
 
     @functools.cached_property
     def _reads(self) -> Reads | None:
-        return attributes_read(self._program, verified_model(self._program))
+        return read_at_listed_sizes(self._program)
 
 
 @functools.cache

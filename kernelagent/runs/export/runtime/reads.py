@@ -2,49 +2,66 @@
 
 import copy
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from kernelagent.runs.export.runtime.attributes import changed_between, summaries
+from kernelagent.runs.export.runtime.inputs import tensors_in
 from kernelagent.runs.export.runtime.program import Program
+from kernelagent.runs.export.runtime.roles import verified_model
 
-Reads = dict[tuple[str, str], set[str] | None]
+Fields = dict[tuple[str, str], set[str] | None]
 """By a submodule's name and an attribute's: the fields that were read of it, or None if it was read as a whole."""
 
 
-def attributes_read(program: Program, model: nn.Module) -> Reads | None:
-    """In calls at each listed size, on the meta device. None if they can't run there. It spoils the model."""
-    reads: Reads = {}
-    meta, before = torch.device("meta"), summaries(model)
+class Reads(NamedTuple):
+    fields: Fields
+    caches: list[tuple[str, str]]
+    """What the reference writes, and so works out from the rest. They are left out of `fields`."""
+
+
+def read_at_listed_sizes(program: Program) -> Reads | None:
+    """None if the reference can't run on the meta device."""
+    dtype = program.verified.dtype and getattr(torch, program.verified.dtype)
+    examples = [program.example(**size) for size in [size for size, _ in program.verified.listed] or [{}]]
+    if any(example is None for example in examples):
+        return None
+    return _read(program, lambda: verified_model(program), examples, dtype)
+
+
+def read_in_call(program: Program, model: nn.Module, inputs: tuple[Any, ...]) -> Reads | None:
+    """By a copy of the model, since one that has had a call may have kept what it read."""
+    return _read(program, lambda: copy.deepcopy(model), [inputs], None)
+
+
+def _read(program: Program, make: Callable[[], nn.Module], calls: list[Any], dtype: Any) -> Reads | None:
+    reads: Fields = {}
+    meta = torch.device("meta")
     try:
+        before = summaries(model := make())
         for name, module in list(model.to(meta).named_modules()):
             vars(module).update({key: x.to(meta) for key, x in vars(module).items() if isinstance(x, Tensor)})
             module.__class__ = _spy_on(type(module), name, reads)
-        for size in [size for size, _ in program.verified.listed] or [{}]:
-            if (example := program.example(**size)) is None:
-                return None
-            with program.as_judged(meta), meta, torch.no_grad():
-                model(*_cast(program, example))
+        with program.as_judged(meta), meta, torch.no_grad():
+            for inputs in calls:
+                model(*copy.deepcopy(inputs, {id(x): _on_meta(x, dtype) for x in tensors_in(inputs)}))
     except Exception:  # noqa: BLE001 - the task's own code, on a device that it was not written for
         return None
-    # What it writes, it works out from the rest. But a number in place of None may be a default, which users override.
+    # A number in place of None is no cache: it may be a default, which users override.
     after = summaries(model)
     caches = [k for k in changed_between(before, after) if before.get(k) != "None" or not isinstance(after.get(k), str)]
-    return {key: fields for key, fields in reads.items() if key not in caches}
+    return Reads({key: fields for key, fields in reads.items() if key not in caches}, caches)
 
 
-def _cast(program: Program, example: list[Any]) -> list[Any]:
-    dtype = program.verified.dtype and getattr(torch, program.verified.dtype)
-    return list(
-        torch.utils._pytree.tree_map_only(
-            Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, copy.deepcopy(example)
-        )
-    )
+def _on_meta(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
 
 
-def _spy_on(kind: type[nn.Module], module_name: str, reads: Reads) -> type[nn.Module]:
+def _spy_on(kind: type[nn.Module], module_name: str, reads: Fields) -> type[nn.Module]:
     def __getattribute__(self: nn.Module, name: str) -> Any:
         fields = reads.setdefault((module_name, name), None)
         value = kind.__getattribute__(self, name)

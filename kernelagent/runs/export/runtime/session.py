@@ -9,9 +9,11 @@ import torch
 from kernelagent.runs.export.runtime.candidate import Candidate
 from kernelagent.runs.export.runtime.facts import Layout, Unverified
 from kernelagent.runs.export.runtime.inputs import outline, require_twins, tensors_in, verified_layouts
+from kernelagent.runs.export.runtime.matching import matcher_of
 from kernelagent.runs.export.runtime.program import Program
+from kernelagent.runs.export.runtime.reads import read_in_call
 from kernelagent.runs.export.runtime.shortcut import Shortcut, ShortcutWriter, no_shortcut
-from kernelagent.runs.export.runtime.state import Watch, named_state, state_objection, weight_devices
+from kernelagent.runs.export.runtime.state import Watch, named_state, state_objection, unlike_settings, weight_devices
 from kernelagent.runs.export.runtime.streams import default_stream, on_default_stream
 
 _KEPT_OUTLINES = 1024
@@ -25,6 +27,7 @@ class Session:
         self.program: Program = model._exported
         self.watch, self.devices = Watch(model), weight_devices(model)
         self.objection = dispatch.objection or state_objection(model, dispatch.blueprint)
+        self.unlike = [] if self.objection else unlike_settings(model, dispatch.blueprint)
         self.device = torch.device("cpu")
         # The judge saw a first `ModelNew`, but not other values in its buffers, nor the classes around its output.
         is_simple = list(self.program.verified.outputs) == ["output"] and not list(model.buffers())
@@ -95,10 +98,20 @@ class Session:
         if (layouts := program.accepted.get(key)) is None:
             layouts = verified_layouts(program, inputs, device)
             _remember(program.accepted, key, layouts)
+        if self.unlike and key not in self.runs:
+            self._require_unread(key, inputs)
         if device != self.device:
             self.device = device
             self._drop_candidate()
         return key, layouts
+
+    def _require_unread(self, key: object, inputs: tuple[Any, ...]) -> None:
+        """A padding value, say, is read at some sizes only."""
+        matcher, child = matcher_of(self.program), self.model._exported_prefix.removesuffix(".")
+        if key not in matcher.probed:
+            _remember(matcher.probed, key, read_in_call(self.program, matcher.model, inputs))
+        if difference := matcher.read_difference(self.model, child, self.unlike, matcher.probed[key]):
+            raise Unverified(f"{difference}, which may matter at this size")
 
     def _run(self, candidate: Candidate, inputs: tuple[Any, ...], key: object, layouts: dict[str, Layout]) -> Any:
         if run := self.runs.get(key):

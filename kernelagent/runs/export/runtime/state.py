@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kernelagent.runs.export.runtime.attributes import Summaries, changed_between, own_attributes, summaries, tables_in
 from kernelagent.runs.export.runtime.inputs import tensor_difference
-from kernelagent.runs.export.runtime.matching import matcher_of, outdated
+from kernelagent.runs.export.runtime.matching import Keys, matcher_of, outdated
 from kernelagent.sandbox.worker.weights import State, gather
 
 
@@ -70,6 +70,18 @@ def _attribute_objection(model: Any, changed: list[tuple[str, str]]) -> str | No
     if changed and (difference := matcher_of(program).settings_difference(model, child, changed)):
         return difference
     return matcher_of(program).weights_difference(model, child) if hasattr(model, "_exported_original") else None
+
+
+def unlike_settings(model: Any, original: Blueprint) -> Keys:
+    """The attributes that differ in a model with no objection. No listed size reads them, but another may."""
+    program, child = model._exported, model._exported_prefix.removesuffix(".")
+    if not program.verified.spans:
+        return []
+    if hasattr(model, "_exported_original"):
+        keys = matcher_of(program).setting_keys(model, child)
+    else:
+        keys = changed_between(original.attributes, summaries(model))
+    return matcher_of(program).unlike(model, child, keys) if keys else []
 
 
 def weight_devices(model: nn.Module) -> list[torch.device]:
