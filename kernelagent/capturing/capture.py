@@ -15,6 +15,7 @@ from kernelagent.capturing.construction import recover
 from kernelagent.capturing.dimensions import Dimensions
 from kernelagent.capturing.draws import draw
 from kernelagent.capturing.examples import Call, calls_of, undisturbed
+from kernelagent.capturing.fusion import warn_of_bypassed
 from kernelagent.capturing.model_class import ModelClass, function
 from kernelagent.capturing.recording import Seen, lineage, record
 from kernelagent.capturing.spelling import Code, Speller, listed
@@ -51,6 +52,7 @@ def capture(
     try:
         with undisturbed(model, examples):
             source, calls = _checked_source(family, path, examples, dict(init or {}), task)
+            warn_of_bypassed(model, examples, [module])
     except UsageError as error:
         raise UsageError(
             f"Cannot capture {path or 'the model'} ({type(module).__name__}). {error}"

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from torch import nn
 
 from kernelagent.capturing.examples import Call, calls_of, gpus_of, undisturbed
+from kernelagent.capturing.fusion import warn_of_bypassed
 
 _PASSES = 3
 
@@ -74,6 +75,7 @@ def hotspots(model: nn.Module, example_inputs: Any) -> Hotspots:
     calls = calls_of(model, example_inputs)
     with undisturbed(model, calls):
         passes = [_Pass(model, calls) for _ in range(1 + _PASSES)][1:]
+        warn_of_bypassed(model, calls, passes[0].calls)
     total = statistics.median(each.time[model] for each in passes)
     instances: dict[type, dict[nn.Module, str]] = defaultdict(dict)
     for path, module in model.named_modules():

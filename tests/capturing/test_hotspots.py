@@ -54,6 +54,15 @@ def test_the_model_is_left_as_it_was_even_if_it_raises():
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model)
 
 
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_submodule_that_the_fused_path_passes_over_is_warned_of(caplog, is_fused):
+    model, x = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8, batch_first=is_fused)), torch.randn(2, 3, 8)
+    kernelagent.hotspots(model, x)
+    kernelagent.capture(model, "0.norm1", x)
+    assert ["never runs" in message for message in caplog.messages] == [True, True] * is_fused
+    assert ("0.norm1 never runs" in caplog.text) == is_fused
+
+
 @pytest.mark.gpu
 def test_a_gpus_time_goes_to_the_module_that_launched_the_work():
     class Waits(nn.Module):
