@@ -98,7 +98,12 @@ def _checked_source(
 
 
 def _get_inputs(call: Seen, columns: dict[str, list[Any]], dimensions: Dimensions, speller: Speller) -> str:
+    twins = call.twins
+    shared = {first: "shared_" + re.sub(r"\W+", "_", first).strip("_") for first in twins.values()}
+
     def drawn(name: str, leaf: Any) -> Any:
+        if variable := shared.get(twins.get(name, name)):
+            return Code(variable)
         if isinstance(leaf, Tensor):
             return Code(draw(columns[name], dimensions, speller))
         return Code(dimensions.spell(tuple(columns[name]))) if type(leaf) is int else leaf
@@ -106,6 +111,7 @@ def _get_inputs(call: Seen, columns: dict[str, list[Any]], dimensions: Dimension
     values = {name: speller.spell(value) for name, value in call.map(drawn).arguments.items()}
     lines = [f"    {text.replace(chr(10), chr(10) + '    ')},  # {name}" for name, text in values.items()]
     body = ["return [", *lines, "]"] if len(values) > 1 else [f"return [{''.join(values.values())}]"]
+    body = [f"{variable} = {draw(columns[name], dimensions, speller)}" for name, variable in shared.items()] + body
     sizes = [dimensions.size(call) for call in dimensions.listed()]
     text = function("get_inputs", [f"{name}={size}" for name, size in sizes[-1].items()], body)
     return f"{text}\n\n\n{listed('SIZES = [', map(speller.spell, sizes), ']')}" if dimensions.keywords else text

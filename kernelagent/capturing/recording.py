@@ -5,6 +5,7 @@ import difflib
 import enum
 import inspect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,8 +36,19 @@ class Seen(NamedTuple):
     def map(self, change: Callable[[str, Any], Any]) -> "Seen":
         return Seen({name: _mapped(value, name, change) for name, value in self.arguments.items()}, self.positional)
 
-    def copy(self) -> "Seen":
-        return self.map(lambda _, leaf: exact_copy(leaf.detach()) if isinstance(leaf, Tensor) else leaf)
+    @property
+    def twins(self) -> dict[str, str]:
+        """For each further name of one tensor, its first."""
+        tensors = {name: id(leaf) for name, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
+        firsts = {identity: name for name, identity in reversed(tensors.items())}
+        return {name: firsts[identity] for name, identity in tensors.items() if firsts[identity] != name}
+
+    def copy(self, twins: dict[str, str] | None = None) -> "Seen":
+        """`twins` are those that stay one tensor. By default all do."""
+        twins = self.twins if twins is None else twins
+        own = {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, Tensor) and name not in twins}
+        copies = {name: exact_copy(leaf.detach()) for name, leaf in own.items()}
+        return self.map(lambda name, leaf: copies.get(twins.get(name, name), leaf))
 
     def call(self) -> Call:
         named = list(self.arguments.items())
@@ -55,16 +67,19 @@ def lineage(model: nn.Module, path: str) -> list[nn.Module]:
 
 
 def record(model: nn.Module, module: nn.Module, calls: list[Call]) -> list[Seen]:
-    """One call for each size."""
+    """One call for each size. Two arguments are one tensor in them if they were in every call."""
     if isinstance(module, torch.jit.ScriptModule):
         raise UsageError("It is a TorchScript module. Capture it before it is scripted or traced.")
     found: dict[str, Seen] = {}
+    identities: dict[str, list[int]] = defaultdict(list)
 
     def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise UsageError("It runs under autocast, which an export does not serve. Cast the model instead.")
         seen = _named(module, args, kwargs)
         key = repr({name: _outline(name, leaf) for name, leaf in seen.leaves.items()})
+        for name, leaf in seen.leaves.items():
+            identities[name].append(id(leaf))
         if key not in found:
             found[key] = seen.copy()
 
@@ -75,7 +90,11 @@ def record(model: nn.Module, module: nn.Module, calls: list[Call]) -> list[Seen]
         raise UsageError("The examples never call it. Choose a submodule that `hotspots` lists.")
     # An expert that got no token has nothing to time.
     filled = [seen for seen in found.values() if all(tensor.numel() for tensor in seen.call().tensors)]
-    return _alike(filled or list(found.values()))
+    alike = _alike(filled or list(found.values()))
+    names = [name for name, leaf in alike[0].leaves.items() if isinstance(leaf, Tensor)]
+    firsts = {name: next(first for first in names if identities[first] == identities[name]) for name in names}
+    twins = {name: first for name, first in firsts.items() if first != name}
+    return [seen if seen.twins == twins else seen.copy(twins) for seen in alike]
 
 
 def _named(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Seen:

@@ -204,6 +204,14 @@ def test_sizes_layouts_and_scales_carry_over_to_a_size_that_was_not_seen(noteboo
     assert set(added.unique().tolist()) == {0, -torch.inf}
 
 
+def test_a_tensor_that_every_call_passes_twice_is_drawn_once():
+    attention, (x, y), longer = nn.MultiheadAttention(8, 2), torch.randn(2, 3, 2, 8), torch.randn(5, 2, 8)
+    query, key, value = captured(attention, [(x, x, x), (longer, longer, longer)])["get_inputs"]()
+    assert query is key is value
+    query, key, value = captured(attention, [(x, x, x), (x, y, y)])["get_inputs"]()
+    assert query is not key and key is value
+
+
 def test_a_filled_cache_is_no_obstacle_and_a_parents_data_is_not_taken_for_a_config(notebook):
     model = nn.Sequential(notebook.Cached({}))
     model.history = {"prompt": "private"}
