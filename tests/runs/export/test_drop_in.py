@@ -9,6 +9,8 @@ import pytest
 import torch
 from exporting import CANDIDATE, PREPARATION, TASK, imported, kernel_calls, rendered
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 from kernelagent.sandbox.evaluator import Value
 
@@ -242,6 +244,25 @@ def test_in_a_compiled_parent(fast):
 def test_torch_export_gets_the_reference(model):
     x = torch.randn(4, 16)
     torch.testing.assert_close(torch.export.export(model, (x, 2.0)).module()(x, 2.0), reference(model, x, 2.0))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"pre_dispatch": True}, {"tracing_mode": "fake", "_allow_non_fake_inputs": True}]
+)
+def test_make_fx_gets_the_reference_before_and_after_a_shortcut(fast, options):
+    model, (x, other) = fast.ModelNew(16).eval(), torch.randn(2, 4, 16)
+
+    def assert_traces():
+        with warnings.catch_warnings(action="ignore"):
+            graph = make_fx(lambda x: model(x, 2.0), **options)(x)
+        torch.testing.assert_close(graph(other), reference(model, other, 2.0))
+
+    assert_traces()
+    assert_candidate_runs(model)
+    assert_traces()
+    with FlopCounterMode(display=False):
+        assert_candidate_runs(model)
+    assert_traces()
 
 
 def test_the_users_process_is_left_as_it_was():

@@ -37,13 +37,11 @@ class Dispatch:
         if (output := self.shortcut(model, args, kwargs)) is not NotImplemented:
             return output
         with ONE_AT_A_TIME:
-            session = self.session
-            if session is None or session.model is not model or not session.watch.unchanged():
-                self.forget()
-                session = self.session = Session(model, self)
-                self.detours = model._exported_detours()
             try:
-                return session.call(args, kwargs)
+                # Before the model is looked over, since that would be traced too.
+                if _is_traced():
+                    raise Unverified("it is being traced")
+                return self._session_of(model).call(args, kwargs)
             except Unverified as reason:
                 where = f" in a patched {type(model).__name__}" if hasattr(model, "_exported_original") else ""
                 if model.raise_on_fallback:
@@ -53,4 +51,22 @@ class Dispatch:
                     warnings.warn(f"ModelNew falls back to the PyTorch reference{where}: {reason}.", stacklevel=7)
                 return NotImplemented
             finally:
-                self.shortcut = session.shortcut
+                self.shortcut = self.session.shortcut if self.session else no_shortcut
+
+    def _session_of(self, model: Any) -> Session:
+        session = self.session
+        if session is None or session.model is not model or not session.watch.unchanged():
+            self.forget()
+            session = self.session = Session(model, self)
+            self.detours = model._exported_detours()
+        return session
+
+
+def _is_traced() -> bool:
+    """By TorchScript, by `make_fx` or with fake tensors. None of them would see what an extension does."""
+    if torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
+        return True
+    modes = torch._C._TorchDispatchModeKey
+    return torch._C._len_torch_dispatch_stack() > 0 and any(
+        torch._C._get_dispatch_mode(mode) is not None for mode in (modes.PROXY, modes.FAKE, modes.FUNCTIONAL)
+    )

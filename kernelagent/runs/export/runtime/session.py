@@ -60,8 +60,6 @@ class Session:
     def _examine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(self.program.verified.device):
             raise Unverified("autocast is on")
-        if torch._C._is_tracing():
-            raise Unverified("it is being traced")
         inputs = self.model._exported_calling.inputs(args, kwargs)
         key, layouts = self._accept(inputs)
         if self.made_in_inference and not torch.is_inference_mode_enabled():
@@ -71,7 +69,8 @@ class Session:
             self.shortcut = self.shortcuts.get(key, no_shortcut)
             if (output := self.shortcut(self.model, args, kwargs)) is not NotImplemented:
                 return output
-            if key in self.runs:
+            # No shortcut is taken under a dispatch mode, even a harmless one such as a FLOP counter.
+            if key in self.runs and not torch._C._len_torch_dispatch_stack():
                 self.shortcut = self._write_shortcut(args, kwargs, self.runs[key], inputs)
                 _remember(self.shortcuts, key, self.shortcut)
             return self._run(self.candidate, inputs, key, layouts)

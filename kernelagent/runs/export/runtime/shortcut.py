@@ -47,6 +47,8 @@ class ShortcutWriter:
         self._names: dict[str, Any] = {"turn": ONE_AT_A_TIME}
         self._conditions = [f"model is {self._name(model)}", f"not {self._name(torch.is_grad_enabled)}()"]
         self._conditions.append(f"{self._name(torch.get_default_dtype)}() is {self._name(torch.get_default_dtype())}")
+        # `TensorGuards` overlooks dispatch modes, such as that of `make_fx`.
+        self._conditions.append(f"not {self._name(torch._C._len_torch_dispatch_stack)}()")
         self._paths: dict[int, str] = {}
         self._has_tensor, self._has_object = False, False
         self._require_items("args", args)
@@ -89,8 +91,8 @@ class ShortcutWriter:
         elif id(value) in self._paths:
             self._conditions.append(f"{path} is {self._paths[id(value)]}")
         elif isinstance(value, Tensor):
-            # Class, shape, strides, dtype, device and dispatch keys, which also tell of autocast, tracing and
-            # inference mode.
+            # Class, shape, strides, dtype, device and dispatch keys, which also tell of autocast, TorchScript's
+            # tracing and inference mode.
             guards = TensorGuards(value, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc, arg-type]
             aligned = f"{path}.data_ptr() % {ALIGNMENT} == {value.data_ptr() % ALIGNMENT}"
             self._conditions += [f"{self._name(guards.check)}({path})", aligned]
