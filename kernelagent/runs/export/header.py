@@ -33,6 +33,11 @@ def header_lines(run: Run, attempt: Attempt, preparation: Preparation) -> list[s
             f"Accuracy: relative L2 error {accuracy.error:.1e} against {truth}, "
             f"where {settings.precision} precision allows {accuracy.allowed:.1e}."
         )
+    if skipped := preparation.skipped_variants:
+        lines.append(
+            f"Never checked on these kinds of input, which the task's SKIP_VARIANTS turns off: {', '.join(skipped)}. "
+            "No guard looks at values, so it may be wrong on them without a warning."
+        )
     if verdict.extra_bytes is not None:
         lines.append(f"Extra memory: {figures.memory(verdict.extra_bytes)} for each instance, beyond the weights.")
     if packages := _packages(run.task, attempt.code):
