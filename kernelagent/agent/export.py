@@ -11,6 +11,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from kernelagent.errors import KernelAgentError, MachineError, TaskError, UsageError
+from kernelagent.prompts.markup import fenced_blocks
 from kernelagent.prompts.reply import read_reply
 from kernelagent.runs import wording
 from kernelagent.runs.exchange import Reply
@@ -86,8 +87,10 @@ def _choose(run: Run, id: str | None) -> tuple[Attempt, str, Verdict]:
 
 
 def _came_from(code: str, reply: Reply) -> bool:
-    """The first test keeps this true of a run whose replies an earlier version read differently."""
-    return "".join(code.split()) in "".join(reply.text.split()) or code == read_reply(reply.text, reply.cut_off).code
+    """Any whole block will do, since an earlier version may have chosen another."""
+    blocks = [block.code for block in fenced_blocks(reply.text.replace("\r\n", "\n"))]
+    versions = filter(None, [read_reply(reply.text, reply.cut_off).code, *blocks])
+    return any(code.strip().splitlines() == version.strip().splitlines() for version in versions)
 
 
 def _bench(run: Run, evaluator: Evaluator) -> Bench:

@@ -64,9 +64,12 @@ def test_the_check_covers_the_range_and_warns_of_what_the_export_cannot_serve(ev
     assert any("runs the reference: inputs[0] has shape" in each for each in exported.warnings) == has_gaps
 
 
-def test_code_that_is_not_the_replys_is_refused():
-    run = run_of((CANDIDATE, correct()))
-    run.attempts[0].reply = Reply(text=f"```python\n{CANDIDATE.replace(' + bias', ' - bias')}\n```")
+@pytest.mark.parametrize(
+    "code", [CANDIDATE.replace(" + bias", " - bias"), CANDIDATE[:-5], ""], ids=["edited", "truncated", "empty"]
+)
+def test_code_that_is_not_the_replys_is_refused(code):
+    run = run_of((code, correct()))
+    run.attempts[0].reply = Reply(text=f"```python\n{CANDIDATE}\n```")
     with pytest.raises(UsageError, match="not the code in its reply"):
         export(run, OUTPUT, open_evaluator=never)
 
