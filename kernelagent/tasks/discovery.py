@@ -15,8 +15,8 @@ from kernelagent.tasks.files import read_source, read_task
 from kernelagent.tasks.task import Task
 
 _NEEDED = {"Model", "get_inputs"}
-_FOREIGN = {"run.json", "batch.json", "pyvenv.cfg"}
-"""A folder with one of these is a run or a virtual environment."""
+_FOREIGN = ({"run.json", "task"}, {"batch.json", "sources"}, {"pyvenv.cfg"})
+"""What a run, a batch and a virtual environment hold."""
 
 
 class Found(BaseModel):
@@ -32,7 +32,7 @@ def find_tasks(places: Sequence[Path], include: Sequence[str] = (), exclude: Seq
     files = _python_files(places)
     read = {path: each for path, name in files.items() if (each := _read(path, name))}
     helpers = {path.parent / helper for path, each in read.items() if each.task for helper in each.task.helpers}
-    tasks = [each for path, each in read.items() if path not in helpers or _is_whole(each)]
+    tasks = [each for path, each in read.items() if path not in helpers or (each.task and _is_whole(each.task.source))]
     where = ", ".join(map(str, places))
     if not tasks:
         raise UsageError(f"There is no task under {where}. A task is a .py file that defines Model and get_inputs.")
@@ -86,7 +86,7 @@ def _walk(root: Path) -> Iterator[Path]:
     seen = set()
     for folder, inner, names in os.walk(root, onerror=_unreadable, followlinks=True):
         real = os.path.realpath(folder)
-        if real in seen or (Path(folder) != root and _FOREIGN & set(names)):
+        if real in seen or (Path(folder) != root and any(marks <= {*names, *inner} for marks in _FOREIGN)):
             inner.clear()
             continue
         seen.add(real)
@@ -102,20 +102,25 @@ def _unreadable(error: OSError) -> NoReturn:
 def _read(path: Path, name: str) -> Found | None:
     """None for a helper, a script or a candidate."""
     try:
-        defined = _defined(read_source(path))
-        if defined is not None and ("ModelNew" in defined or not defined & _NEEDED):
+        source = read_source(path)
+        defined = _defined(source)
+        if defined is None or (defined & _NEEDED and "ModelNew" not in defined):
+            return Found(name=name, task=read_task(path))
+        if "ModelNew" in defined or not (_defined(source, imports=True) or set()) >= _NEEDED:
             return None
-        return Found(name=name, task=read_task(path))
+        # It only imports the two. If they come from a whole task, it is a script that uses that task.
+        task = read_task(path)
+        return None if any(map(_is_whole, task.helpers.values())) else Found(name=name, task=task)
     except (UsageError, ValidationError) as error:
         # The message is stored with the batch, which holds no path of this machine.
         return Found(name=name, error=str(error).replace(f"{path.parent}/", "").encode(errors="replace").decode())
 
 
-def _is_whole(found: Found) -> bool:
-    return found.task is not None and (_defined(found.task.source) or set()) >= _NEEDED
+def _is_whole(source: str) -> bool:
+    return (_defined(source) or set()) >= _NEEDED
 
 
-def _defined(source: str) -> set[str] | None:
+def _defined(source: str, *, imports: bool = False) -> set[str] | None:
     """The names that the module gives to its classes, functions and variables. None if it does not parse."""
     try:
         waiting: list[ast.AST] = [ast.parse(source)]
@@ -128,6 +133,8 @@ def _defined(source: str) -> set[str] | None:
             names.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
+        elif isinstance(node, ast.alias) and imports:
+            names.add(node.asname or node.name)
         else:
             waiting += ast.iter_child_nodes(node)
     return names

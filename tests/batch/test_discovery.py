@@ -36,6 +36,19 @@ def test_half_a_task_is_a_helper_only_if_a_task_imports_it():
     assert [(each.name, list(each.task.helpers)) for each in found] == [("t/big.py", ["base.py"]), ("t/lonely.py", [])]
 
 
+def test_a_task_may_import_both_of_its_parts():
+    model, inputs = TASK.source.split("def get_inputs")
+    write({"t/net.py": model, "t/shapes.py": f"def get_inputs{inputs}", "t/whole.py": TASK.source})
+    write({"t/joined.py": "from net import Model\nfrom shapes import get_inputs\n"})
+    write({"t/script.py": "from whole import Model, get_inputs\n"})
+    assert names("t") == ["t/joined.py", "t/whole.py"]
+
+
+def test_another_programs_run_json_hides_no_task():
+    write({"t/level3/run.json": '{"lr": 1}', "t/level3/a.py": TASK.source})
+    assert names("t") == ["t/level3/a.py"]
+
+
 def test_a_broken_file_is_reported_without_its_folder():
     write({"t/broken.py": "class Model(:", "t/fine.py": TASK.source})
     broken, fine = find_tasks([Path("t").absolute()])
