@@ -1,6 +1,7 @@
 """Writes a run's solution to a file, once that very file has passed the judge."""
 
 import contextlib
+import functools
 import os
 import re
 import secrets
@@ -18,7 +19,7 @@ from kernelagent.runs.exchange import Reply
 from kernelagent.runs.export.header import cautions
 from kernelagent.runs.export.rendering import render_module
 from kernelagent.runs.record import Attempt, Bench, Run
-from kernelagent.sandbox.evaluator import Evaluator, new_seed
+from kernelagent.sandbox.evaluator import Evaluator, Preparation, new_seed
 from kernelagent.sandbox.verdict import Verdict
 
 Format = Literal["module", "plain"]
@@ -56,7 +57,10 @@ def export(
     with open_evaluator() as evaluator:
         here = _bench(run, evaluator)
         source = code if format == "plain" else render_module(run, chosen, here)
-        verdict, gaps = _check(evaluator, run, source, format)
+        judge = functools.partial(evaluator.evaluate, run.task, seed=new_seed(), stock=True)
+        verdict, gaps = (
+            (judge(code), []) if format == "plain" else _check_module(judge, source, chosen, code, here.preparation)
+        )
     _require_ok(verdict, chosen, format)
     _write(output, source, force)
     warnings = cautions(run, recorded) + gaps
@@ -106,12 +110,20 @@ def _bench(run: Run, evaluator: Evaluator) -> Bench:
     return Bench(machine=evaluator.machine_for(run.task), preparation=preparation)
 
 
-def _check(evaluator: Evaluator, run: Run, source: str, format: Format) -> tuple[Verdict, list[str]]:
+def _check_module(
+    judge: Callable[[str], Verdict], source: str, attempt: Attempt, code: str, preparation: Preparation
+) -> tuple[Verdict, list[str]]:
     """A fallback is right too, so the judge would not notice one. The warning names a checked call that gets one."""
-    verdict = evaluator.evaluate(run.task, source + _WITHOUT_FALLBACK * (format == "module"), new_seed(), stock=True)
+    verdict = judge(source + _WITHOUT_FALLBACK)
+    if verdict.status in ("ok", "harness_error"):
+        return verdict, []
+    # The export also falls back where it finds the candidate wrong, which would hide the true cause.
+    _require_ok(judge(code), attempt, "plain")
     if gap := re.search("would fall back to the PyTorch reference: (.*)", verdict.message):
-        warning = f"On some of the calls that were checked, the export runs the reference: {gap[1]}"
-        return evaluator.evaluate(run.task, source, new_seed(), stock=True), [warning]
+        return judge(source), [f"On some of the calls that were checked, the export runs the reference: {gap[1]}"]
+    # On the user's tensors the judge withholds what was raised.
+    if verdict.status == "runtime_error" and (preparation.user_weights or preparation.user_inputs):
+        return judge(source), ["On some calls with your own tensors the export runs the reference. In use it says why."]
     return verdict, []
 
 

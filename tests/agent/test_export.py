@@ -1,8 +1,9 @@
 import contextlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from exporting import CANDIDATE, CPU, TASK, correct, run_of
+from exporting import CANDIDATE, CPU, PREPARATION, TASK, correct, run_of
 
 from kernelagent.agent.export import NothingToExport, export
 from kernelagent.errors import UsageError
@@ -47,6 +48,23 @@ def test_an_export_that_fails_its_check_replaces_nothing(lend):
     with pytest.raises(NothingToExport, match=r"failed its check \(wrong\)"):
         export(run, OUTPUT, force=True, open_evaluator=lend)
     assert OUTPUT.read_text() == "old"
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_fallback_on_the_users_tensors_gets_its_true_cause(is_right):
+    def evaluate(task, source, seed, stock):
+        if source.endswith("raise_on_fallback = True\n"):
+            return Verdict(status="runtime_error", message="With the user's own weights it raises or crashes.")
+        return WRONG if source == CANDIDATE and not is_right else correct()
+
+    preparation = PREPARATION.model_copy(update={"user_weights": True})
+    judge = SimpleNamespace(machine=CPU, machine_for=lambda _: CPU, prepare=lambda _: preparation, evaluate=evaluate)
+    run, lend = run_of((CANDIDATE, correct())), lambda: contextlib.nullcontext(judge)
+    if is_right:
+        assert "own tensors the export runs the reference" in export(run, OUTPUT, open_evaluator=lend).warnings[0]
+    else:
+        with pytest.raises(NothingToExport, match=r"\(wrong\), so nothing was written. Try another --attempt"):
+            export(run, OUTPUT, open_evaluator=lend)
 
 
 def with_sizes(rows):
