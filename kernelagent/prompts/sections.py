@@ -22,6 +22,7 @@ _VARIANTS = {
     "up to 100 times larger": {"large", "signed_large"},
     "up to 100 times smaller": {"signed_small"},
     "with outliers": {"outliers"},
+    "all negative": {"negative"},
 }
 
 

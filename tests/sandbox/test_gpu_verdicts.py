@@ -111,8 +111,8 @@ def test_a_variant_that_trips_a_device_assert_is_dropped(gpu_evaluator):
     preparation = gpu_evaluator.prepare(
         task("return F.binary_cross_entropy(x.abs(), x.abs().round(), reduction='none')")
     )
-    assert preparation.variants == ["own", "signed", "signed_small"]
-    assert "Not checked on inputs scaled by 30 to 100" in " ".join(preparation.notes)
+    assert preparation.variants == ["own", "signed", "signed_small", "negative"]
+    assert "Not checked on inputs scaled by 95 to 100" in " ".join(preparation.notes)
 
 
 @needs_sanitizer

@@ -97,7 +97,7 @@ def test_a_task_turns_off_variants_and_every_verdict_says_so(evaluator):
     positive = task("return x.abs()", top="SKIP_VARIANTS = ['signed']")
     assert evaluator.prepare(positive).variants == ["own", "large"]
     note = "Not checked on these input variants, which the task turns off: "
-    note += "outliers, signed, signed_large, signed_small, ramp."
+    note += "outliers, signed, signed_large, signed_small, ramp, negative."
     for forward, status in [("ext.touch(); return x.clone()", "ok"), ("return x + 1", "wrong")]:
         verdict = judge(evaluator, positive, forward)
         assert (verdict.status, verdict.notes) == (status, [note])
@@ -106,7 +106,7 @@ def test_a_task_turns_off_variants_and_every_verdict_says_so(evaluator):
 
 def test_a_variant_that_kills_the_judge_is_dropped(evaluator):
     preparation = evaluator.prepare(task("return x * 2 if x.abs().max() > 0.1 else os._exit(1)"))
-    assert set(preparation.variants) == {"own", "outliers", "large", "signed", "signed_large", "ramp"}
+    assert set(preparation.variants) == {"own", "outliers", "large", "signed", "signed_large", "ramp", "negative"}
 
 
 def test_without_float64_it_says_so(evaluator):
@@ -115,6 +115,11 @@ def test_without_float64_it_says_so(evaluator):
     verdict = judge(evaluator, task(forward, init=init), f"ext.touch(); {forward}", init=init)
     assert verdict.accuracy.truth == "reference"
     assert "float64" in verdict.notes[0]
+
+
+def test_a_layer_that_a_lambda_calls_runs_in_float64_too(evaluator):
+    init = "self.fc = nn.Linear(1031, 8); self.mlp = lambda x: self.fc(x).relu()"
+    assert evaluator.prepare(task("return self.mlp(x)", init=init)).notes == []
 
 
 @pytest.mark.parametrize(

@@ -251,3 +251,57 @@ def test_a_lone_half_output_is_held_to_its_usual_size(evaluator):
     assert_verdict(judge(evaluator, score, forward.format(1 / 1.5), arguments="x, y"), "ok")
     assert_verdict(judge(evaluator, score, forward.format(1.1 / 1.5), arguments="x, y"), "wrong")
     evaluator.release(score)
+
+
+@pytest.mark.parametrize(
+    ("forward", "faulty", "mentions"),
+    [
+        ("return x.softmax(1)", "return x.exp() / x.exp().sum(1, keepdim=True)", "only for large"),
+        ("return F.logsigmoid(x)", "return -(-x).exp().log1p()", "only for large"),
+        ("return x.amax(1)", "return x.amax(1).clamp(min=0)", "a maximum that starts at 0"),
+        ("return F.rms_norm(x, [1031])", "return F.rms_norm(x, [1031], eps=1e-6)", "only for small"),
+        ("return x + torch.finfo(x.dtype).eps * 9", "return x + 6e-6", "only for small"),
+    ],
+)
+def test_a_common_slip_is_refused(evaluator, forward, faulty, mentions):
+    reference = task(forward)
+    assert_verdict(judge(evaluator, reference, f"ext.touch(); {faulty}"), "wrong", mentions)
+    evaluator.release(reference)
+
+
+def test_a_drawn_attribute_under_another_name_is_the_cause(evaluator):
+    scaled = task("return x * self.w + self.one", init="self.w = torch.randn(1031); self.one = torch.ones(1)")
+    verdict = judge(
+        evaluator, scaled, "ext.touch(); return x * self.weight + 1", init="self.weight = torch.randn(1031)"
+    )
+    assert_verdict(verdict, "wrong", "no place for the reference's w. ")
+    evaluator.release(scaled)
+
+
+def test_a_rare_input_is_not_blamed_on_state(evaluator):
+    """One draw in ten shows the fault, so it is met now in the first calls and now in the timed ones."""
+    rare = task("return x * 2", top="SKIP_VARIANTS = ['all']")
+    source = candidate("ext.touch(); return x * (2 + (x[0, 0] > 0.9))")
+    messages = (evaluator.evaluate(rare, source, seed).message for seed in range(20))
+    assert any("wrong on a rare one, and a new instance is too" in message for message in messages)
+    evaluator.release(rare)
+
+
+def test_ties_of_a_gate_excuse_those_rows_alone(evaluator):
+    init = "self.gate = nn.Linear(32, 8).bfloat16(); self.experts = nn.Linear(32, 64).bfloat16()"
+    mixture = """
+        ext.touch()
+        shares, chosen = ({}).softmax(-1).topk(2)
+        shares = x.new_zeros(len(x), 8).scatter(1, chosen, shares.to(x.dtype))
+        y = torch.einsum("be,beh->bh", shares, self.experts(x).view(-1, 8, 8))
+        {}
+        return y
+    """
+    routed = task(
+        mixture.format("self.gate(x)", "").replace("ext.touch()", ""), "torch.randn(512, 32).bfloat16()", init
+    )
+    unfused = mixture.format("x @ self.gate.weight.t() + self.gate.bias", "")
+    assert_verdict(evaluator.evaluate(routed, candidate(unfused, init), 1), "ok")
+    for slip in ("y[0] = 0", "y *= 1.05"):
+        assert_verdict(evaluator.evaluate(routed, candidate(mixture.format("self.gate(x)", slip), init), 1), "wrong")
+    evaluator.release(routed)

@@ -1,8 +1,9 @@
 """Is an output right? The rule: near the float64 truth, with PyTorch's own error and ties allowed for."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,14 +11,13 @@ import torch
 from torch import Tensor
 
 from kernelagent.sandbox.harness.values import Inputs, Outputs
-from kernelagent.sandbox.judge.comparison import Distance, bound, chunks, distance, gap, is_exact, scale_of
+from kernelagent.sandbox.judge.comparison import Distance, bound, distance, is_exact, scale_of
 from kernelagent.sandbox.judge.reference import Reference, tf32
+from kernelagent.sandbox.judge.ties import FEWEST_RUNS, PAIRS_FOR_CHOICES, Ties
 from kernelagent.sandbox.settings import Precision
 
-JITTER = 1e-5
-_JITTER_PAIRS = 4
-_JITTER_PAIRS_FOR_TIES = 16
-"""For integers: the middle one of three tied elements often keeps its place."""
+_BLIND = 0.5
+"""An element bound this wide passes a zero in place of a typical value."""
 USUAL_DRAWS = 32
 _USUAL_SECONDS = 3
 _FEW_ELEMENTS = 16
@@ -30,10 +30,16 @@ class Finding:
     name: str
     error: Distance
     allowed: Distance
+    slack: Tensor | None = None
+    """Of a failure: what was excused at each element, so that no tie is named as the fault."""
 
     @property
     def passes(self) -> bool:
         return self.error.within(self.allowed)
+
+    def discount(self, output: Tensor, truth: Tensor, slack: Tensor) -> None:
+        self.error = distance(output, truth, slack)
+        self.slack = None if self.passes else slack
 
 
 class OwnError(NamedTuple):
@@ -66,25 +72,34 @@ class Others(NamedTuple):
 
 
 def assess(
-    reference: Reference, inputs: Inputs, actual: Outputs, truth: Outputs, seed: int, others: Others
+    reference: Reference, inputs: Inputs, actual: Outputs, truth: Outputs, seed: int, others: Others, *, thorough: bool
 ) -> tuple[list[Finding], Outputs]:
-    """The findings, and the truth that they were held to. The dearer allowances are worked out only where needed."""
+    """The findings, and the truth that they were held to. The dearer allowances are worked out only where needed.
+
+    `thorough`: a pass that is owed to a very wide bound is looked into as well.
+    """
     precision = reference.settings.precision
     findings = [
         Finding(name, distance(output, truth[name]), bound(output.dtype, precision)) for name, output in actual.items()
     ]
-    if doubtful := [finding for finding in findings if not finding.passes]:
+    if suspects := [finding for finding in findings if not finding.passes]:
         truth, errors = own_errors(reference, inputs, truth)
-        for finding in doubtful:
+        for finding in suspects:
             finding.error = distance(actual[finding.name], truth[finding.name])
-        _allow(errors, doubtful, actual, precision)
-    if doubtful := [finding for finding in doubtful if not finding.passes]:
+        _allow(errors, suspects, actual, precision)
+    if doubtful := [finding for finding in suspects if not finding.passes]:
         _allow(others.largest(), doubtful, actual, precision)
-    for finding in doubtful:
-        if not finding.passes and _may_cancel_by_chance(reference, actual[finding.name]):
-            _allow_usual(others.usual(), actual[finding.name].dtype, truth[finding.name], finding, precision)
-        if not finding.passes:
-            _allow_ties(reference, inputs, actual[finding.name], truth[finding.name], finding, seed)
+    for finding in suspects:
+        output = actual[finding.name]
+        if not finding.passes and _may_cancel_by_chance(reference, output):
+            _allow_usual(others.usual(), output.dtype, truth[finding.name], finding, precision)
+        ties = Ties(reference, inputs, finding.name, output.dtype, truth[finding.name], seed)
+        if thorough and finding.passes and finding.allowed.worst > _BLIND and ties.least_jump < math.inf:
+            _discount_own_jumps(ties, output, finding)
+        elif not finding.passes:
+            _allow_ties(ties, output, finding)
+        if not finding.passes and ties.least_jump < finding.error.worst < math.inf:
+            _allow_jumps(ties, output, finding)
     return findings, truth
 
 
@@ -163,58 +178,31 @@ def _allow_usual(
             found.error, found.allowed = error, allowed
 
 
-def _allow_ties(reference: Reference, inputs: Inputs, output: Tensor, truth: Tensor, found: Finding, seed: int) -> None:
-    """Takes off each element's error the most that the truth moves when the inputs are jittered."""
-    exact = is_exact(output.dtype)
-    slack = torch.zeros(truth.shape, dtype=torch.float32, device=truth.device)
-    if exact:
-        # What PyTorch itself answers is never a fault. Where it differs, the truth has "moved".
-        _widen(slack, reference.run(inputs)[found.name], truth)
-    pairs = _JITTER_PAIRS_FOR_TIES if exact else _JITTER_PAIRS
-    for run, jitter in enumerate(_jitters(_jitter_size(reference, inputs, output), pairs, seed), 1):
-        try:
-            _widen(slack, reference.truth(inputs, {found.name: output}, jitter)[found.name], truth)
-        except torch.OutOfMemoryError:
-            if not reference.has_float64:
-                raise
-            reference.give_up_float64()
-        if (error := distance(output, truth, slack)).within(found.allowed):
+def _allow_ties(ties: Ties, output: Tensor, found: Finding) -> None:
+    for run, slack in enumerate(ties.movements(), 1):
+        if (error := distance(output, ties.truth, slack)).within(found.allowed):
             found.error = error
             return
-        if run >= 2 * _JITTER_PAIRS and error.l2 > max(found.error.l2 / 2, 0.1):
+        if run >= FEWEST_RUNS and error.l2 > max(found.error.l2 / 2, 0.1):
             return  # Too much is still off for ties to be the cause.
 
 
-def _widen(slack: Tensor, moved: Tensor, truth: Tensor) -> None:
-    if moved.shape == truth.shape:
-        for part, one, other in zip(chunks(slack), chunks(moved), chunks(truth), strict=True):
-            # Rounded up, so that an element that jumps is excused in full.
-            torch.maximum(part, gap(one, other).nan_to_num_(posinf=0).float() * (1 + 1e-6), out=part)
+def _allow_jumps(ties: Ties, output: Tensor, found: Finding) -> None:
+    """A tie of three has an outcome that few jitters reach, so those go on while only single elements are off."""
+    for pair, slack in enumerate(ties.jumps(8 * PAIRS_FOR_CHOICES), 1):
+        found.discount(output, ties.truth, slack)
+        if found.passes or (pair >= 2 * PAIRS_FOR_CHOICES and found.error.l2 > found.allowed.l2):
+            return
 
 
-def _jitter_size(reference: Reference, inputs: Inputs, output: Tensor) -> float:
-    """A tie in low-precision arithmetic is as wide as its rounding, and integers have no bound to allow for that."""
-    types = {tensor.dtype for tensor in (*inputs.tensors, *reference.model.parameters()) if tensor.is_floating_point()}
-    if is_exact(output.dtype):
-        types |= {torch.bfloat16} if reference.settings.precision == "reduced" else set()
-        types |= {torch.float16} if reference.uses_tf32 else set()
-        return max([JITTER, *(torch.finfo(dtype).eps for dtype in types)])
-    return 1e-12 if types == {torch.float64} == {output.dtype} else JITTER
-
-
-def _jitters(size: float, pairs: int, seed: int) -> Iterator[Callable[[Tensor], None]]:
-    """In opposite pairs, so that a threshold is crossed on whichever side it lies."""
-    for pair in range(pairs):
-        for sign in (1, -1):
-            yield _jitter(sign * size, seed + pair)
-
-
-def _jitter(size: float, seed: int) -> Callable[[Tensor], None]:
-    generators: dict[torch.device, torch.Generator] = {}
-
-    def jitter(tensor: Tensor) -> None:
-        generator = generators.setdefault(tensor.device, torch.Generator(tensor.device).manual_seed(seed))
-        for part in chunks(tensor):
-            part.mul_(torch.empty_like(part).uniform_(-1, 1, generator=generator).mul_(size).add_(1))
-
-    return jitter
+def _discount_own_jumps(ties: Ties, output: Tensor, found: Finding) -> None:
+    """PyTorch's own error may be that of a few ties, which must not widen the bounds of all other elements."""
+    *_, slack = None, *ties.jumps(PAIRS_FOR_CHOICES)
+    if slack is None or output.numel() < _FEW_ELEMENTS:
+        return
+    reference, inputs = ties.reference, ties.inputs
+    answers = (reference.run(inputs, model)[found.name] for model in reference.baselines(inputs.size).values())
+    own = _worst([distance(answer, ties.truth, slack) for answer in answers])
+    if (allowed := bound(output.dtype, reference.settings.precision, own)).worst < found.allowed.worst / 2:
+        found.allowed = allowed
+        found.discount(output, ties.truth, slack)

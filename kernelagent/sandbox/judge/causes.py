@@ -21,6 +21,7 @@ class Causes:
     """On which it was wrong."""
     rerun: Callable[[State], Outputs]
     """Calls a new instance with these weights on the inputs. If that raises `Stop`, the experiment shows nothing."""
+    is_right: Callable[[Outputs], bool]
 
     def of_a_first_call(self, failure: Finding, actual: Outputs, homeless: list[str], seed: int, *, tight: bool) -> str:
         reference, output = self.reference, actual[failure.name]
@@ -33,7 +34,7 @@ class Causes:
             return mode
         if homeless:
             names = ", ".join(homeless[:6])
-            return f"ModelNew has no place for the reference's {names}. Create its parameters as Model does."
+            return f"ModelNew has no place for the reference's {names}. Create and name them as Model does."
         with suppress(Stop):
             kept = {name: tensor.clone() for name, tensor in actual.items()}
             if ignored := diagnosis.ignored_weights(reference, self.inputs, kept, self.rerun):
@@ -43,11 +44,17 @@ class Causes:
                 )
         return imprecise
 
-    def of_a_new_size(self, before: Size, is_right: Callable[[Outputs], bool]) -> str:
+    def of_a_new_size(self, before: Size) -> str:
         with suppress(Stop):
-            if is_right(self.rerun(gather(self.reference.model))):
+            if self.is_right(self.rerun(gather(self.reference.model))):
                 return (
                     f"A new instance is right at this size, so state from earlier calls (the last at {named(before)}) "
                     "is the cause: look for a workspace, a shape or a graph that was kept for another size."
                 )
         return f"It was right at {named(before)}."
+
+    def of_a_later_call(self) -> str:
+        with suppress(Stop):
+            if not self.is_right(self.rerun(gather(self.reference.model))):
+                return "Right on most draws of the inputs, but wrong on a rare one, and a new instance is too."
+        return "Right in its first calls, but wrong in a later one: look for a race, or for state kept between calls."

@@ -97,11 +97,7 @@ class Checks:
             return
         eager.clear()  # The truth needs the room.
         if failure := self._first_failure(inputs, actual, self._truth(inputs, actual)):
-            raise refusal(
-                "wrong",
-                "Right in its first calls, but wrong in a later one: look for a race, or for state kept between calls. "
-                + failure.detail,
-            )
+            raise refusal("wrong", f"{self._causes(inputs, on_meta(actual)).of_a_later_call()} {failure.detail}")
 
     def answer(self, inputs: Inputs) -> Outputs | None:
         """Eager's; None if this draw lies outside the reference's domain."""
@@ -159,9 +155,18 @@ class Checks:
 
     def _fault(self, inputs: Inputs, like: Outputs) -> str | None:
         actual = self._call(inputs, like)
-        if not (failure := self._first_failure(inputs, actual, self._truth(inputs, like))):
+        # Elsewhere a wide bound has other causes: large values, or the error at another size.
+        thorough = VARIANTS[self.variant].keeps_scale and inputs.size == self.reference.sampler.size
+        if not (failure := self._first_failure(inputs, actual, self._truth(inputs, like), thorough=thorough)):
             return None
+        causes, cause = self._causes(inputs, like), ""
+        if self._size_before:
+            cause = causes.of_a_new_size(self._size_before)
+        elif self.variant == "own":
+            cause = causes.of_a_first_call(failure.finding, actual, self._homeless, self.seed, tight=self.dossier.tight)
+        return f"{cause} {failure.detail}".lstrip()
 
+    def _causes(self, inputs: Inputs, like: Outputs) -> Causes:
         def rerun(state: State) -> Outputs:
             self.defendant.load(state)
             return self._call(inputs, like)
@@ -169,12 +174,7 @@ class Checks:
         def is_right(again: Outputs) -> bool:
             return not self._first_failure(inputs, again, self._truth(inputs, like))
 
-        causes, cause = Causes(self.reference, inputs, rerun), ""
-        if self._size_before:
-            cause = causes.of_a_new_size(self._size_before, is_right)
-        elif self.variant == "own":
-            cause = causes.of_a_first_call(failure.finding, actual, self._homeless, self.seed, tight=self.dossier.tight)
-        return f"{cause} {failure.detail}".lstrip()
+        return Causes(self.reference, inputs, rerun, is_right)
 
     def _call(self, inputs: Inputs, like: Outputs) -> Outputs:
         if self.dossier.tight:
@@ -193,9 +193,13 @@ class Checks:
             self.reference.give_up_float64()
         return self.reference.truth(inputs, like)
 
-    def _first_failure(self, inputs: Inputs, actual: Outputs, truth: Outputs) -> Failure | None:
+    def _first_failure(
+        self, inputs: Inputs, actual: Outputs, truth: Outputs, *, thorough: bool = False
+    ) -> Failure | None:
         others = Others(partial(self._errors_at_the_largest_size, inputs.size), partial(self._usual_at, inputs.size))
-        findings, truth = assess(self.reference, inputs, actual, truth, derive(self.seed, "jitter"), others)
+        findings, truth = assess(
+            self.reference, inputs, actual, truth, derive(self.seed, "jitter"), others, thorough=thorough
+        )
         for finding in findings:
             if not finding.passes:
                 where = VARIANTS[self.variant].description

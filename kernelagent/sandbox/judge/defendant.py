@@ -68,7 +68,7 @@ class Defendant:
             self.on_trial = True
             self.renew()
         loaded = self._ask(self._arena.put_weights(state), Loaded)
-        return [name for name in state[0] if name in loaded.homeless]
+        return [name for name in [*state[0], *self._reference.drawn_attributes] if name in loaded.homeless]
 
     def renew(self) -> None:
         """Gives the candidate the whole of `--timeout` again, for work that a plain task would not ask of it."""

@@ -1,6 +1,5 @@
 """Why is it wrong? Found by experiment, and put so that a model can act on it."""
 
-import copy
 import time
 from collections.abc import Callable
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.judge.accuracy import Finding
 from kernelagent.sandbox.judge.comparison import bound, distance, errors, is_exact, scale_of
+from kernelagent.sandbox.judge.copying import copied
 from kernelagent.sandbox.judge.reference import Reference
 from kernelagent.sandbox.judge.variants import VARIANTS
 from kernelagent.sandbox.worker.weights import State, gather
@@ -23,7 +23,7 @@ def mismatch(finding: Finding, actual: Tensor, truth: Tensor, where: str) -> str
     name, error, allowed = finding.name, finding.error, finding.allowed
     if actual.shape != truth.shape:
         return f"On {where}, {name} has shape {list(actual.shape)}, not {list(truth.shape)}."
-    count, first, last, worst = _locate(actual, truth, allowed.worst)
+    count, first, last, worst = _locate(actual, truth, allowed.worst, finding.slack)
     at = _index(worst, truth.shape)
     example = f"{f'at {at} ' if at else ''}it is {_number(actual[tuple(at)])} and should be {_number(truth[tuple(at)])}"
     span = f", the first at {_index(first, truth.shape)} and the last at {_index(last, truth.shape)}" * (count > 1)
@@ -41,8 +41,10 @@ def pattern(failed: list[str], passed: list[str]) -> str | None:
     """What the kinds of input that fail have in common."""
     if "own" in failed or not passed:
         return None
-    if "signed" in failed and set(failed) <= {name for name, v in VARIANTS.items() if v.signed or v.outliers}:
+    if "signed" in failed and set(failed) <= {name for name, v in VARIANTS.items() if v.adds_signs}:
         return "Wrong only for negative inputs."
+    if failed == ["negative"]:
+        return "Wrong only for negative inputs with no positive one among them: look for a maximum that starts at 0."
     if failed == ["ramp"]:
         return (
             "Wrong only where the scale rises towards an input's end: look for a dropped tail, "
@@ -52,8 +54,9 @@ def pattern(failed: list[str], passed: list[str]) -> str | None:
         return "Wrong only with outliers, some of which are an input's last elements: look for a dropped tail."
     if set(failed) <= {"large", "signed_large", "outliers"}:
         return "Wrong only for large inputs: look for overflow, or an approximation that holds only near zero."
-    if failed == ["signed_small"]:
-        return "Wrong only for small inputs: look for a missing or misplaced epsilon, or underflow."
+    if set(failed) <= {"signed_small", "negative"}:  # An activation makes negative inputs small.
+        also = " and all-negative ones" * ("negative" in failed)
+        return f"Wrong only for small inputs{also}: look for a missing or misplaced epsilon, or underflow."
     return "Right on the task's own inputs only. A kernel must not rely on the values that get_inputs draws."
 
 
@@ -74,7 +77,7 @@ def other_mode(reference: Reference, inputs: Inputs, name: str, actual: Tensor) 
     asked = reference.settings.mode
     other = "train" if asked == "eval" else "eval"
     try:
-        model = copy.deepcopy(reference.model).train(other == "train")
+        model = copied(reference.model).train(other == "train")
         for module in model.modules():
             if isinstance(module, nn.modules.dropout._DropoutNd):
                 module.eval()
@@ -111,10 +114,10 @@ def _same(one: Outputs, other: Outputs) -> bool:
     return all(distance(tensor, other[name]).within(bound(tensor.dtype, "strict")) for name, tensor in one.items())
 
 
-def _locate(actual: Tensor, truth: Tensor, allowed: float) -> tuple[int, int, int, int]:
+def _locate(actual: Tensor, truth: Tensor, allowed: float, slack: Tensor | None) -> tuple[int, int, int, int]:
     """How many elements are past the bound; and the flat places of the first, the last and the worst."""
     count, first, last, worst, largest, start = 0, -1, 0, 0, -1.0, 0
-    for _, relative in errors(actual, truth, scale_of(truth)):
+    for _, relative in errors(actual, truth, scale_of(truth), slack):
         if len(off := (relative > allowed).nonzero()):
             count, first, last = count + len(off), start + int(off[0]) if first < 0 else first, start + int(off[-1])
         if float(relative.max()) > largest:

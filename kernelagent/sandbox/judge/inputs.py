@@ -68,8 +68,7 @@ class Sampler:
             own = self._call(seed, VARIANTS["own"], size).tensors
             inputs = inputs.map(lambda index, tensor: own[index] if index in self._to_restore else tensor)
         chance = random.Random(seed)
-        factor = chance.uniform(*variant.factor) if variant.factor else 1.0
-        factor *= chance.uniform(0.8, 1.0) if self._frozen else 1.0
+        factor = chance.uniform(*(variant.factor or ((0.8, 1.0) if self._frozen else (1.0, 1.0))))
 
         def finish(index: int, tensor: Tensor) -> Tensor:
             if index not in self._out_of_reach and (index not in self.continuous or factor == 1):
@@ -121,6 +120,8 @@ def _vary(flat: Tensor, variant: Variant, chance: random.Random, number: int) ->
     count = flat.numel()
     if variant.outliers:
         _add_outliers(flat, chance, number)
+    if variant.negative:
+        flat.abs_().neg_()
     if variant.signed:
         generator = torch.Generator(flat.device).manual_seed(chance.getrandbits(63))
         for start in range(0, count, _CHUNK):

@@ -1,6 +1,5 @@
 """What is the right answer? The reference, under changed weights, as PyTorch runs it and in float64."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +11,8 @@ from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.modules import OnDevice, cast_model, load_task, seed_all
 from kernelagent.sandbox.harness.protocol import Job
 from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
-from kernelagent.sandbox.judge import weights
+from kernelagent.sandbox.judge import float64, weights
+from kernelagent.sandbox.judge.copying import copied
 from kernelagent.sandbox.judge.inputs import Sampler, derive, seeds_ignored
 from kernelagent.sandbox.judge.refusal import Unfit
 from kernelagent.sandbox.judge.sizes import listed_sizes, product
@@ -31,7 +31,9 @@ class Reference:
         self.sizes, skipped = listed_sizes(self.module), skipped_variants(self.module)
         self.were_constant: list[str] = []
         """The weights that `Model` starts at the same values every time."""
-        self._fixed = weights.fixed_parameters(self._construct(1), self._construct(2))
+        pair = self._construct(1), self._construct(2)
+        self._fixed, self.drawn_attributes = weights.fixed_parameters(*pair), weights.drawn_attributes(*pair)
+        del pair
         self.model = self._make(0)
         largest: Size = max(self.sizes, key=product, default={})
         self.sampler = Sampler(self.module.get_inputs, device, self.settings.dtype, largest, skipped)
@@ -76,8 +78,17 @@ class Reference:
     def changed_inputs(self, inputs: Inputs) -> Outputs:
         return {f"input tensor {index} after the call": footprint(inputs.tensors[index]) for index in self.mutable}
 
+    def dtypes(self, inputs: Inputs) -> set[torch.dtype]:
+        """The floating types of the inputs and the weights."""
+        return {tensor.dtype for tensor in (*inputs.tensors, *self.model.parameters()) if tensor.is_floating_point()}
+
     def truth(
-        self, inputs: Inputs, like: Outputs | None = None, jitter: Callable[[Tensor], None] | None = None
+        self,
+        inputs: Inputs,
+        like: Outputs | None = None,
+        jitter: Callable[[Tensor], None] | None = None,
+        *,
+        in_weights: bool = False,
     ) -> Outputs:
         """The output in float64, or else the reference's own without TF32. `jitter` changes an input in place."""
 
@@ -90,11 +101,11 @@ class Reference:
             return tensor
 
         if self.has_float64 and self._float64 is None:
-            self._float64 = _in_float64(self.model)
+            self._float64 = float64.widened(self.model)
         model = self._float64 if self.has_float64 else self.model
-        if jitter and not self.sampler.continuous:
-            model = _jittered(model, jitter)  # Token ids can't be jittered.
-        with _default_dtype(torch.float64) if self.has_float64 else tf32(False):
+        if jitter and (in_weights or not self.sampler.continuous):  # Token ids can't be jittered.
+            model = _jittered(model, jitter)
+        with float64.computing(self.dtypes(inputs)) if self.has_float64 else tf32(False):
             outputs = self.run(inputs.map(widened), model)
         return {name: _narrowed(tensor, (like or {}).get(name, tensor)) for name, tensor in outputs.items()}
 
@@ -145,16 +156,8 @@ def tf32(allowed: bool) -> Iterator[None]:
             setattr(switch, name, was)
 
 
-def _in_float64(model: nn.Module) -> nn.Module:
-    wide = copy.deepcopy(model).double()
-    for module in wide.modules():
-        attributes = vars(module)
-        attributes |= {k: v.double() for k, v in attributes.items() if isinstance(v, Tensor) and v.is_floating_point()}
-    return wide
-
-
 def _jittered(model: Any, jitter: Callable[[Tensor], None]) -> Any:
-    model = copy.deepcopy(model)
+    model = copied(model)
     for weight in model.parameters():
         if weight.is_floating_point():
             jitter(footprint(weight.data))
@@ -164,13 +167,3 @@ def _jittered(model: Any, jitter: Callable[[Tensor], None]) -> Any:
 def _narrowed(truth: Tensor, like: Tensor) -> Tensor:
     """Kept in float32 unless the output is float64: half the memory, and far below every bound."""
     return truth.float() if truth.dtype == torch.float64 and like.dtype != torch.float64 else truth
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)

@@ -10,20 +10,32 @@ class Variant(NamedTuple):
     signed: bool = False
     outliers: bool = False
     ramp: bool = False
+    negative: bool = False
     factor: tuple[float, float] | None = None
 
+    @property
+    def adds_signs(self) -> bool:
+        return self.signed or self.outliers or self.negative
 
+    @property
+    def keeps_scale(self) -> bool:
+        return not (self.factor or self.outliers)
+
+
+_LARGE = (95, 100)
+"""Always enough for the exponential of a value near 1 to overflow float32, which takes 88.7."""
 VARIANTS = {
     "own": Variant("the task's own inputs"),
     "outliers": Variant("inputs with a few outliers of both signs, two of them at the end", outliers=True),
-    "large": Variant("inputs scaled by 30 to 100", factor=(30, 100)),
+    "large": Variant("inputs scaled by 95 to 100", factor=_LARGE),
     "signed": Variant("signed inputs", signed=True),
-    "signed_large": Variant("signed inputs scaled by 30 to 100", signed=True, factor=(30, 100)),
+    "signed_large": Variant("signed inputs scaled by 95 to 100", signed=True, factor=_LARGE),
     "signed_small": Variant("signed inputs scaled by 0.01 to 0.03", signed=True, factor=(0.01, 0.03)),
     "ramp": Variant("signed inputs whose scale rises from the first element to the last", signed=True, ramp=True),
+    "negative": Variant("inputs that are all negative", negative=True),
 }
 _GROUPS = {name: [name] for name in list(VARIANTS)[1:]} | {
-    "signed": [name for name, variant in VARIANTS.items() if variant.signed or variant.outliers],
+    "signed": [name for name, variant in VARIANTS.items() if variant.adds_signs],
     "large": ["outliers", "large", "signed_large"],
     "small": ["signed_small"],
     "all": list(VARIANTS)[1:],

@@ -20,6 +20,12 @@ def fixed_parameters(one: nn.Module, other: nn.Module) -> set[str]:
     }
 
 
+def drawn_attributes(one: nn.Module, other: nn.Module) -> list[str]:
+    """The tensors outside the `state_dict` that differ under two seeds, so that a candidate cannot make its own."""
+    others = gather(other)[1]
+    return [name for name, tensor in gather(one)[1].items() if not torch.equal(tensor, others.get(name, tensor))]
+
+
 def randomise(model: nn.Module, fixed: set[str]) -> list[str]:
     """Changes the weights that start at a constant or are `fixed`, and returns their names."""
     changed = []

@@ -20,7 +20,10 @@ def gather(model: nn.Module) -> State:
 
 
 def load_weights(model: nn.Module, state: State) -> list[str]:
-    """Loads by name, and what is left by order and shape. Returns the names of stored tensors that found no place."""
+    """Loads by name, and what is left by order and shape. Returns the names of the tensors that found no place.
+
+    Loose tensors go by name alone, or one could land in a workspace or a constant of the candidate's.
+    """
     stored, loose = state
     own_stored, own_loose = gather(model)
     own = own_stored | own_loose
@@ -40,7 +43,7 @@ def load_weights(model: nn.Module, state: State) -> list[str]:
                 own[name].copy_(values[name])
     # Through load_state_dict, so that the candidate's own hooks run.
     model.load_state_dict({name: value for name, value in values.items() if name in own_stored}, strict=False)
-    return homeless
+    return homeless + [name for name in loose if name not in source]
 
 
 def _fits(value: Tensor, place: Tensor) -> bool:

@@ -1,0 +1,114 @@
+"""Where could rounding alone change an output? Found by running the truth again on jittered values."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernelagent.sandbox.harness.values import Inputs
+from kernelagent.sandbox.judge.comparison import chunks, gap, is_exact, scale_of
+from kernelagent.sandbox.judge.reference import Reference
+
+JITTER = 1e-5
+_PAIRS, PAIRS_FOR_CHOICES = 4, 16
+"""The middle one of three tied elements often keeps its place."""
+FEWEST_RUNS = 2 * _PAIRS
+_COARSE_JITTER, _LEAST_JUMP = 3, 6
+"""In epsilons of the half type. A choice is made after a few roundings, and a smaller jump is within the bounds."""
+
+
+@dataclass
+class Ties:
+    """Of one output on one input. Its methods give a growing slack: what may be taken off each element's error."""
+
+    reference: Reference
+    inputs: Inputs
+    name: str
+    dtype: torch.dtype
+    truth: Tensor
+    seed: int
+
+    @property
+    def least_jump(self) -> float:
+        """As a relative error. Infinite unless this is a float that is computed in a half type."""
+        has_jumps = not is_exact(self.dtype) and self._rounding > JITTER
+        return _LEAST_JUMP * self._rounding if has_jumps else math.inf
+
+    def movements(self) -> Iterator[Tensor]:
+        """The most that each element has moved. Opposite jitters cross a threshold on whichever side it lies."""
+        slack, pairs, size = self._no_slack(), _PAIRS, JITTER
+        if is_exact(self.dtype):
+            # What PyTorch itself answers is never a fault. Where it differs, the truth has "moved".
+            self._widen(slack, self.reference.run(self.inputs)[self.name])
+            # A tie is as wide as the rounding, and integers have no bound to allow for that.
+            tf32 = torch.finfo(torch.float16).eps if self.reference.uses_tf32 else 0
+            pairs, size = PAIRS_FOR_CHOICES, max(JITTER, self._rounding, tf32)
+        elif self.reference.dtypes(self.inputs) == {torch.float64} == {self.dtype}:
+            size = 1e-12
+        for pair in range(pairs):
+            for signed in (size, -size):
+                self._widen(slack, self._jittered(signed, pair))
+                yield slack
+
+    def jumps(self, pairs: int) -> Iterator[Tensor]:
+        """Where a choice, such as that of an expert, is a tie at half precision.
+
+        So coarse a jitter moves every element. But smooth movements under opposite jitters cancel, and a jump does not.
+        """
+        slack, rms, size = self._no_slack(), scale_of(self.truth).rms, _COARSE_JITTER * self._rounding
+        for pair in range(pairs):
+            try:
+                up, down = (self._jittered(signed, pair, coarse=True) for signed in (size, -size))
+            except Exception:  # noqa: BLE001 - the task's own code, on values that may have left its domain
+                return
+            if not up.shape == down.shape == self.truth.shape:
+                return
+            for part, true, one, other in zip(*map(chunks, (slack, self.truth, up, down)), strict=True):
+                bend = ((one - true) + (other - true)).abs().nan_to_num_(nan=0, posinf=0).float()
+                torch.maximum(part, bend * (bend > self.least_jump * (true.abs() + rms)), out=part)
+            if slack.any():
+                yield slack
+            elif pair + 1 >= _PAIRS:
+                return
+
+    @property
+    def _rounding(self) -> float:
+        types = self.reference.dtypes(self.inputs)
+        types |= {torch.bfloat16} if self.reference.settings.precision == "reduced" else set()
+        return max((torch.finfo(dtype).eps for dtype in types), default=0)
+
+    def _no_slack(self) -> Tensor:
+        return torch.zeros(self.truth.shape, dtype=torch.float32, device=self.truth.device)
+
+    def _jittered(self, size: float, pair: int, *, coarse: bool = False) -> Tensor:
+        """The truth itself, if float64 has just been given up for want of memory."""
+        like, jitter = {self.name: torch.empty(0, dtype=self.dtype)}, _jitter(size, self.seed + pair, coarse=coarse)
+        try:
+            return self.reference.truth(self.inputs, like, jitter, in_weights=coarse)[self.name]
+        except torch.OutOfMemoryError:
+            if not self.reference.has_float64:
+                raise
+            self.reference.give_up_float64()
+        return self.truth
+
+    def _widen(self, slack: Tensor, moved: Tensor) -> None:
+        if moved.shape == self.truth.shape:
+            for part, one, other in zip(chunks(slack), chunks(moved), chunks(self.truth), strict=True):
+                # Rounded up, so that an element that jumps is excused in full.
+                torch.maximum(part, gap(one, other).nan_to_num_(posinf=0).float() * (1 + 1e-6), out=part)
+
+
+def _jitter(size: float, seed: int, *, coarse: bool) -> Callable[[Tensor], None]:
+    generators: dict[torch.device, torch.Generator] = {}
+
+    def jitter(tensor: Tensor) -> None:
+        generator = generators.setdefault(tensor.device, torch.Generator(tensor.device).manual_seed(seed))
+        for part in chunks(tensor):
+            span = part.aminmax() if coarse else None
+            part.mul_(torch.empty_like(part).uniform_(-1, 1, generator=generator).mul_(size).add_(1))
+            if span:  # A probability must not pass 1.
+                part.clamp_(*span)
+
+    return jitter
