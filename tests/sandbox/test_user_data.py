@@ -142,6 +142,14 @@ def test_bad_weights(tmp_path, content, mentions):
         read_weights(path, "", nn.Linear(8, 4))
 
 
+def test_a_file_that_contains_itself(tmp_path):
+    content = {}
+    content["again"] = [content]
+    torch.save(content, tmp_path / "file")
+    with pytest.raises(Unfit, match="The --inputs file holds a container that contains itself"):
+        read(tmp_path / "file")
+
+
 def read(path):
     """For a task that takes a transposed matrix, a pair of which one is expanded, and a flag."""
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from kernelagent.sandbox.judge.refusal import Unfit
 
@@ -42,9 +43,13 @@ def open_safetensors(path: Path, option: str) -> Readers:
 
 def open_checkpoint(path: Path, option: str) -> Any:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        tree_leaves(content)  # As the readers will.
+        return content
     except MemoryError:
         raise
+    except RecursionError:
+        raise Unfit(f"The {option} file holds a container that contains itself, or is nested too deeply.") from None
     except Exception as error:  # noqa: BLE001 - a file that is no checkpoint fails in many ways
         if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL ([\w.]+) was not", str(error))):
             raise Unfit(
