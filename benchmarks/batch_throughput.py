@@ -73,6 +73,10 @@ def compare_alone(result: dict, options: argparse.Namespace) -> None:
             noise.append(abs(again.time_ms / alone.time_ms - 1))
             times = ", ".join(f"{v.time_ms:.4f} ms ({v.speedup.eager:.3f}x)" for v in (first.verdict, alone, again))
             print(f"{task['task']}: in the batch, alone, alone again: {times}", flush=True)
+            # All attempts have the same kernel, so this tells a passing disturbance from one that the batch causes.
+            verdicts = [*(attempt.verdict for attempt in run.attempts), alone, again]
+            course = ", ".join(f"{v.time_ms / alone.time_ms - 1:+.1%} in {v.timing.rounds}" for v in verdicts)
+            print(f"    each attempt and those two, against alone, in so many rounds: {course}", flush=True)
     for label, values in (("in the batch against alone", gaps), ("alone against alone", noise)):
         print(f"{label}: median {statistics.median(values):.1%}, worst {max(values):.1%}", flush=True)
 
