@@ -59,6 +59,8 @@ def main() -> None:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("candidates", type=Path, nargs="+")
     options = parser.parse_args()
+    if not devices.list_gpus():
+        parser.error("KernelBench's evaluator needs an NVIDIA GPU, and none was found.")
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(mp_context=spawn, max_tasks_per_child=1) as pool:
         for built in [pool.submit(build, options.checkout, each, folder) for each in options.candidates]:
