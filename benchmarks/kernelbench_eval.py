@@ -10,7 +10,6 @@ each in a fresh process, with the trials of its `eval_from_generations.py`.
 import argparse
 import importlib.util
 import multiprocessing
-import re
 import sys
 import tempfile
 import threading
@@ -21,6 +20,7 @@ from unittest.mock import Mock
 
 from kernelagent.sandbox import devices
 from kernelagent.sandbox.lease import lease
+from kernelagent.tasks.kernelbench import pair
 
 
 def evaluator_of(checkout: Path) -> ModuleType:
@@ -34,13 +34,16 @@ def build(checkout: Path, candidate: Path, folder: str) -> None:
     evaluator_of(checkout).build_compile_cache(candidate.read_text(), build_dir=f"{folder}/{candidate.stem}")
 
 
+def task_of(checkout: Path, candidate: Path) -> Path:
+    paired = pair([str(task) for task in checkout.glob("KernelBench/level*/*.py")], [candidate])
+    return next(Path(task) for task, files in paired.items() if files)
+
+
 def evaluate(checkout: Path, candidate: Path, folder: str) -> str:
-    level, problem, _ = re.findall(r"\d+", candidate.name)
-    (task,) = checkout.glob(f"KernelBench/level{level}/{problem}_*.py")
     evaluator = evaluator_of(checkout)
     with lease(devices.choose("cuda").uuid, threading.Event()):
         result = evaluator.eval_kernel_against_ref(
-            task.read_text(),
+            task_of(checkout, candidate).read_text(),
             candidate.read_text(),
             num_correct_trials=5,
             num_perf_trials=100,
