@@ -6,7 +6,7 @@ import enum
 import inspect
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -39,9 +39,7 @@ class Seen(NamedTuple):
     @property
     def twins(self) -> dict[str, str]:
         """For each further name of one tensor, its first."""
-        tensors = {name: id(leaf) for name, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
-        firsts = {identity: name for name, identity in reversed(tensors.items())}
-        return {name: firsts[identity] for name, identity in tensors.items() if firsts[identity] != name}
+        return _twins({name: id(leaf) for name, leaf in self.leaves.items() if isinstance(leaf, Tensor)})
 
     def copy(self, twins: dict[str, str] | None = None) -> "Seen":
         """`twins` are those that stay one tensor. By default all do."""
@@ -92,9 +90,13 @@ def record(model: nn.Module, module: nn.Module, calls: list[Call]) -> list[Seen]
     filled = [seen for seen in found.values() if all(tensor.numel() for tensor in seen.call().tensors)]
     alike = _alike(filled or list(found.values()))
     names = [name for name, leaf in alike[0].leaves.items() if isinstance(leaf, Tensor)]
-    firsts = {name: next(first for first in names if identities[first] == identities[name]) for name in names}
-    twins = {name: first for name, first in firsts.items() if first != name}
+    twins = _twins({name: tuple(identities[name]) for name in names})
     return [seen if seen.twins == twins else seen.copy(twins) for seen in alike]
+
+
+def _twins(identities: dict[str, Hashable]) -> dict[str, str]:
+    firsts = {identity: name for name, identity in reversed(identities.items())}
+    return {name: firsts[identity] for name, identity in identities.items() if firsts[identity] != name}
 
 
 def _named(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Seen:
