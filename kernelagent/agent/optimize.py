@@ -6,10 +6,10 @@ from pathlib import Path
 
 from kernelagent import __version__
 from kernelagent.agent.authors import NoReplies, open_inbox, open_llm
+from kernelagent.agent.batch.requests import write_run_requests
 from kernelagent.agent.evaluators import evaluator_for, open_evaluator, prepare
 from kernelagent.agent.llm import LLM
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.offline.requests import write_requests
 from kernelagent.agent.options import Author, Target, updated
 from kernelagent.agent.resuming import has_work, note_if_late, settle_on
 from kernelagent.agent.search import search
@@ -75,7 +75,7 @@ def resume(
         if inbox := open_inbox(author, endpoint, observer):
             inbox.deliver(store)
             inbox.report()
-            write_requests(path, [run], endpoint)
+            write_run_requests(run, endpoint)
         budget, steering = updated(run.header.budget, limits), combined(run.header.steering, more)
         note_if_late(more, observer, is_pending=bool(run.pending))
         offline = author.is_offline(endpoint)
@@ -86,7 +86,7 @@ def resume(
             has_work(run, budget, steering, author.endpoint.model, offline=True) or target.adds_to(run.preparation)
         ):
             store.save_header(budget=budget, steering=steering, endpoint=endpoint)
-            write_requests(path, [run], endpoint)
+            write_run_requests(run, endpoint)
             return run
         _require_the_same_data(run, target)
         evaluator = stack.enter_context(evaluator_for(run, target))
@@ -118,7 +118,7 @@ def _search(store: Store, llm: LLM, evaluator: Evaluator, target: Target, author
     try:
         observer.started(run)
         search(store, llm, evaluator, observer)
-        write_requests(run.folder, [run], run.header.endpoint)
+        write_run_requests(run, run.header.endpoint)
     except (KernelAgentError, KeyboardInterrupt) as error:
         flags = [*author.flags(run.header.endpoint), *target.flags]
         error.add_note(f"The run is stored. To go on: {wording.command('resume', run.folder, *flags)}")

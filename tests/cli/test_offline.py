@@ -202,6 +202,19 @@ def test_a_batch_prepares_only_the_tasks_that_have_a_new_reply(lent):
     assert (lent.prepared, (RUN / "requests.jsonl").exists()) == ({"triple.py"}, False)
 
 
+def test_a_batch_and_a_task_resumed_alone_both_drop_a_request_that_the_other_got_a_reply_to():
+    Path("tasks").mkdir()
+    write_task(Path("tasks"))
+    call("batch", "tasks", "--offline", "--attempts", 3, "--run-dir", RUN, *QUICK)
+    [alone] = (RUN / "tasks").iterdir()
+    [first] = requests()
+    assert call("resume", alone, "--replies", save("out.jsonl", result(first, NO_CODE)))[0] == 3
+    [second] = requests()
+    assert list(requests(alone)) == [second] != [first]
+    assert call("resume", RUN, "--replies", save("out.jsonl", result(second, NO_CODE)))[0] == 3
+    assert (second in requests(), (alone / "requests.jsonl").exists()) == (False, False)
+
+
 def test_a_batch_whose_cost_is_spent_asks_for_no_more(lent):
     Path("tasks").mkdir()
     write_task(Path("tasks"))

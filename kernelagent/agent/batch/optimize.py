@@ -9,12 +9,11 @@ from kernelagent import __version__
 from kernelagent.agent.authors import open_inbox
 from kernelagent.agent.batch.authors import nobody, open_authors
 from kernelagent.agent.batch.due import due_entries
+from kernelagent.agent.batch.requests import spent, write_batch_requests
 from kernelagent.agent.batch.searches import Searches
-from kernelagent.agent.batch.spending import spent_total
 from kernelagent.agent.evaluators import evaluator_for_batch, open_evaluator
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.offline.inbox import Inbox
-from kernelagent.agent.offline.requests import write_requests
 from kernelagent.agent.optimize import UNSTEERED
 from kernelagent.agent.options import Author, Target, updated
 from kernelagent.agent.resuming import note_if_late
@@ -28,7 +27,7 @@ from kernelagent.runs.batch.table import SUMMARY, render_table
 from kernelagent.runs.catalog import new_folder_named
 from kernelagent.runs.folder import Folder
 from kernelagent.runs.record import Steering
-from kernelagent.runs.store import open_run, read_run
+from kernelagent.runs.store import open_run
 from kernelagent.sandbox.settings import JudgeSettings
 from kernelagent.tasks.discovery import Found
 
@@ -120,7 +119,7 @@ def _deliver(inbox: Inbox, batch: Batch, observer: Observer) -> None:
         except UsageError as error:
             observer.note(f"{task.task} cannot take its replies now. {error}")
     inbox.report()
-    _write_requests(batch, batch_result(batch))
+    write_batch_requests(batch, batch_result(batch))
 
 
 @contextmanager
@@ -136,18 +135,9 @@ def _resumable(batch: Batch, target: Target, author: Author | None) -> Iterator[
 def _conclude(store: BatchStore) -> BatchResult:
     result = batch_result(store.batch)
     is_waiting = any(task.state == "waiting" for task in result.tasks)
-    stop: BatchStop = _spent(store.batch, result) or ("waiting" if is_waiting else "done")
+    stop: BatchStop = spent(store.batch, result) or ("waiting" if is_waiting else "done")
     store.save(stop=stop)
     result.stop = stop
-    _write_requests(store.batch, result)
+    write_batch_requests(store.batch, result)
     Folder(result.run).write(SUMMARY, render_table(result))
     return result
-
-
-def _spent(batch: Batch, result: BatchResult) -> BatchStop | None:
-    return spent_total(batch.manifest.limits, result.summary.overall.usage.cost_usd or 0, batch.manifest.seconds)
-
-
-def _write_requests(batch: Batch, result: BatchResult) -> None:
-    folders = [] if _spent(batch, result) else [task.run for task in result.tasks if task.run]
-    write_requests(batch.folder, map(read_run, folders), batch.manifest.endpoint)
