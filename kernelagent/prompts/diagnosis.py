@@ -101,7 +101,9 @@ def _metrics(kernel: Kernel) -> list[str]:
     memory, compute = kernel.metrics.get("DRAM throughput"), kernel.metrics.get("compute throughput")
     if memory is None or compute is None:
         return [f"Nsight Compute: {figures}."]
-    if max(memory, compute) < 60:
+    if kernel.metrics.get("L1 and shared memory throughput", 0) >= max(_SATURATED, memory, compute):
+        limit = "It is bound by L1 and shared memory: reuse each value more in registers, and look for bank conflicts."
+    elif max(memory, compute) < 60:
         limit = "Neither memory nor arithmetic is busy: look for too few loads in flight, barriers or bank conflicts."
     elif max(memory, compute) < _SATURATED:
         limit = f"It leans on {'memory' if memory > compute else 'arithmetic'}, with some room left."

@@ -44,6 +44,10 @@ def test_a_refinement_is_told_where_its_time_goes():
         ({"metrics": {"DRAM throughput": 91, "compute throughput": 20}}, "bound by memory"),
         ({"metrics": {"DRAM throughput": 30, "compute throughput": 88}}, "bound by its instructions"),
         ({"metrics": {"DRAM throughput": 30, "compute throughput": 20}}, "too few loads in flight"),
+        (
+            {"metrics": {"DRAM throughput": 30, "compute throughput": 50, "L1 and shared memory throughput": 95}},
+            "bound by L1 and shared memory",
+        ),
         ({"metrics": {"tensor pipe": 12.4}}, "Nsight Compute: tensor pipe 12%."),
     ],
 )

@@ -129,6 +129,11 @@ def test_the_precision_is_settled_and_the_notes_agree(more, words, in_float16):
     assert ("input to float16 channels-last" in prompt) == in_float16
 
 
+@pytest.mark.parametrize("uses_tf32", [True, False])
+def test_the_convolution_recipe_allows_tf32_only_where_the_rules_do(uses_tf32):
+    assert f"groups, True, False, {uses_tf32})" in text(brief(convolution(64, 64), known={"uses_tf32": uses_tf32}))
+
+
 def test_only_the_variants_that_are_checked_are_named():
     prompt = text(brief(RELU, known={"variants": ["own", "large"]}))
     assert "and others (up to 100 times larger)." in prompt
