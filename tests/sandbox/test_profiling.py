@@ -1,5 +1,6 @@
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from trials import LEAKY, candidate, task
@@ -8,8 +9,10 @@ from kernelagent.sandbox.build.toolchain import find_toolchain
 from kernelagent.sandbox.candidate_builds import CandidateBuilds
 from kernelagent.sandbox.evaluator import Preparation
 from kernelagent.sandbox.profiling import metrics
-from kernelagent.sandbox.profiling.figures import Floor, Profile, Rates
+from kernelagent.sandbox.profiling.figures import Floor, Kernel, Profile, Rates, Trace
 from kernelagent.sandbox.profiling.floor import share_of_floor
+from kernelagent.sandbox.profiling.messages import Traced
+from kernelagent.sandbox.profiling.tracer import Tracer
 from kernelagent.sandbox.tools import Examination
 from kernelagent.sandbox.verdict import Verdict
 
@@ -82,6 +85,15 @@ def test_a_candidate_that_cut_the_flops_is_held_to_the_bytes(ms, share):
     preparation = Preparation(profile=Profile(operators=[], calls=0, busy_ms=0, floor=floor, rates=rates))
     assert share_of_floor(preparation, Verdict(status="ok", message="", time_ms=ms)) == pytest.approx(share)
     assert share_of_floor(preparation, Verdict(status="wrong", message="")) is None
+
+
+def test_nsight_compute_is_not_started_again_on_a_task_where_it_did_not_finish(evaluator, monkeypatch):
+    judge, tracer = evaluator._judge(LEAKY), Tracer(Path("false"))
+    builds = evaluator._build(judge, candidate("return leaky(x)"), stock=False)
+    on_a_gpu = Traced(trace=Trace(kernels=[Kernel(name="k", calls=1, ms=1)], busy_ms=1), symbols={"k": "_Z1kv"})
+    monkeypatch.setattr(tracer, "_trace", lambda *_: on_a_gpu.model_copy(deep=True))
+    notes = [tracer.run(evaluator._tools(judge), judge.job, builds, {}).notes for _ in range(2)]
+    assert notes == [["Nsight Compute gave no metrics: it did not finish."], []]
 
 
 def test_a_tool_has_the_device_only_once_its_process_has_started(evaluator, tmp_path):

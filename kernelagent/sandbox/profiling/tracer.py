@@ -21,14 +21,16 @@ class Tracer:
     def __init__(self, ncu: Path | None) -> None:
         self._ncu = ncu
         """None too once the machine has refused it the counters, since there is no use in asking again."""
+        self._too_slow: set[str] = set()
+        """The tasks, by digest, on which it ran out of time. It holds the device meanwhile."""
 
     def run(self, tools: Tools, job: Job, builds: CandidateBuilds | None, size: Size) -> Trace:
         while isinstance(answer := self._trace(tools, job, builds, size), NeedsBuild):
             if not (builds and builds.add(answer.requests)):
                 answer = "it asks for a different build on each start"
                 break
-        if builds and isinstance(answer, Traced):
-            self._add_metrics(tools, answer, builds)
+        if builds and isinstance(answer, Traced) and job.task.digest not in self._too_slow:
+            self._add_metrics(tools, job, answer, builds)
         tools.warm.require_open()
         if isinstance(answer, Traced):
             return answer.trace
@@ -44,7 +46,7 @@ class Tracer:
                 return answer.message if isinstance(answer, Failed) else answer
             return f"the process {child.ending()}"
 
-    def _add_metrics(self, tools: Tools, traced: Traced, builds: CandidateBuilds) -> None:
+    def _add_metrics(self, tools: Tools, job: Job, traced: Traced, builds: CandidateBuilds) -> None:
         trace = traced.trace
         wanted = {
             traced.symbols[kernel.name]: kernel
@@ -56,8 +58,10 @@ class Tracer:
         command = [str(ncu), *metrics.options(list(wanted))]
         examination = Examination(command=command, warm_up_calls=WARM_UP_CALLS, size=trace.size or None)
         log = tools.run(builds, examination, _COUNT_SECONDS).text
+        if not log:
+            self._too_slow.add(job.task.digest)
         if not (found := metrics.read_log(log)):
-            cause = without_folders(metrics.first_error(log))[:300].rstrip(".")
+            cause = without_folders(metrics.first_error(log))[:300].rstrip(".") if log else "it did not finish"
             trace.notes = [*trace.notes[:4], f"Nsight Compute gave no metrics: {cause}."]
             if "ERR_NVGPUCTRPERM" in log or "Failed to initialize the profiler" in log:
                 self._ncu = None
