@@ -10,7 +10,7 @@ from kernelagent.runs.exchange import Message, Reply, Request, Usage
 from kernelagent.runs.record import Bench, Budget, Header, Plan
 from kernelagent.runs.store import create_run, read_run
 from kernelagent.sandbox.evaluator import Machine, Preparation, Value
-from kernelagent.sandbox.profiling.figures import Trace
+from kernelagent.sandbox.profiling.figures import Floor, Profile, Rates, Trace
 from kernelagent.sandbox.settings import JudgeSettings
 from kernelagent.sandbox.verdict import Speedup, Timing, Verdict
 from kernelagent.tasks.task import Task
@@ -126,6 +126,13 @@ def bench(kind="cpu", **learnt):
     machine = Machine(kind=kind, name="Sample", memory_bytes=80 << 30, cores=4, torch="2", python="3", **gpu)
     inputs = [Value(name="inputs[0]", dtype="float32", shape=[64, 64], strides=[64, 1])]
     return Bench(machine=machine, preparation=Preparation(**{"eager_ms": 2.0, "inputs": inputs} | learnt))
+
+
+def with_floor(kind="cuda"):
+    """Of 0.5 ms, which is a speed-up of 4."""
+    floor = Floor(bytes=1, flops=0, memory_ms=0.5, compute_ms=0, call_ms=0)
+    rates = Rates(bytes_per_second=1, flops={"float32": 1}, call_ms=0, cache_bytes=1)
+    return bench(kind, profile=Profile(operators=[], calls=1, busy_ms=2, floor=floor, rates=rates))
 
 
 def verdict(outcome, message="the message", spread=0.02):

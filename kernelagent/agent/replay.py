@@ -27,7 +27,7 @@ def replay_on(run: Run, evaluator: Evaluator, observer: Observer, *, only_best: 
     best = run.best
     chosen = [attempt for attempt in run.arrived if attempt is best or not only_best]
     machine = prepare(evaluator, run.task, observer).machine
-    if machine != run.machine:
+    if not machine.is_like(run.machine):
         observer.note(f"The run was measured on another machine: {run.machine.name}, PyTorch {run.machine.torch}.")
     seen: dict[str, Verdict] = {}
     now = [_judged(run, attempt, evaluator, observer, seen, new_seeds=new_seeds) for attempt in chosen]

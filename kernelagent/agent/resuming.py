@@ -40,7 +40,7 @@ def note_if_late(more: Steering, observer: Observer, *, is_pending: bool) -> Non
 def settle_on(store: Store, bench: Bench, observer: Observer) -> None:
     """Verdicts count together only if one machine gave them, on the same checks."""
     then, now = store.run.preparation, bench.preparation
-    if bench.machine != store.run.machine:
+    if not bench.machine.is_like(store.run.machine):
         observer.note("The device or its software differs from the run's, so its candidates are measured again.")
     elif then.user_digest != now.user_digest:
         observer.note("The run's candidates were not checked on these tensors, so they are judged again.")

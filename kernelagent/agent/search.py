@@ -32,7 +32,9 @@ def _play_rounds(store: Store, llm: LLM, evaluator: Evaluator, clock: Clock, obs
     while True:
         judge_waiting(store, evaluator, observer)
         if not run.pending and stop != "minutes":
-            stop = tune(store, evaluator, clock, observer, last=bool(stop or reason_to_stop(run, files))) or stop
+            # At the floor a sweep can gain little, and the second check may yet let the search go on.
+            last = (stop or reason_to_stop(run, files)) not in (None, "floor")
+            stop = tune(store, evaluator, clock, observer, last=last) or stop
         if reason_to_stop(run, files) == "floor":
             recheck_winner(store, evaluator, observer)  # One lucky measurement must not end the search.
         clock.save()

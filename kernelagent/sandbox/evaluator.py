@@ -15,7 +15,7 @@ Stage = Literal["building", "queued", "checking", "timing", "sanitizing"]
 
 
 class Machine(BaseModel):
-    """Where candidates are measured. Times from two machines are comparable only if these are equal."""
+    """Where candidates are measured. Times from two machines are comparable only if one `is_like` the other."""
 
     kind: Literal["cuda", "cpu"]
     name: str
@@ -29,6 +29,16 @@ class Machine(BaseModel):
     torch: str
     cuda: str | None = None
     python: str
+
+    def is_like(self, other: "Machine") -> bool:
+        """Rented machines of one kind differ in their patch releases, and in the memory that those reserve."""
+        return self._essentials() == other._essentials() and math.isclose(
+            self.memory_bytes, other.memory_bytes, rel_tol=0.02
+        )
+
+    def _essentials(self) -> tuple[object, ...]:
+        releases = (self.driver or "").split(".")[:1], self.python.split(".")[:2]
+        return self.kind, self.name, self.cores, self.capability, self.torch, self.cuda, releases
 
 
 class Value(BaseModel):

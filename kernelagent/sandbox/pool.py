@@ -68,7 +68,7 @@ class Pool:
     ) -> Verdict:
         def work(member: Evaluator) -> Verdict:
             verdict = member.evaluate(task, source, seed, sanitize=sanitize, stock=stock, on_stage=on_stage)
-            if (first := self._prepared_on.setdefault(task.digest, member.machine)) != member.machine:
+            if not (first := self._prepared_on.setdefault(task.digest, member.machine)).is_like(member.machine):
                 verdict.notes.append(_moved_note(first, member.machine))
             return verdict
 
@@ -110,7 +110,7 @@ class Pool:
     def _least_loaded(self, like: Machine | None) -> Evaluator:
         if not self._alive:
             raise MachineError(f"No device is left. {self._last_loss} Resume once one is back.")
-        equals = [member for member in self._alive if like and member.machine == like]
+        equals = [member for member in self._alive if like and member.machine.is_like(like)]
         tasks = Counter(self._pins.values())
         return min(equals or self._alive, key=lambda member: tasks[member] / member.capacity)
 

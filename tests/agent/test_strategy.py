@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from sample_runs import TASK, bench, header, stored_run, verdict
+from sample_runs import TASK, bench, header, stored_run, verdict, with_floor
 
 from kernelagent.agent.briefing import requests_for
 from kernelagent.agent.stopping import reason_to_stop
@@ -13,7 +13,6 @@ from kernelagent.agent.strategy import next_round
 from kernelagent.runs.exchange import Reply, Usage
 from kernelagent.runs.record import Attempt, Budget, Run, Steering
 from kernelagent.runs.store import open_run, read_run
-from kernelagent.sandbox.profiling.figures import Floor, Profile, Rates
 
 
 def new_run(attempts, on=None, **limits):
@@ -107,13 +106,6 @@ def test_whatever_the_verdicts_the_budget_is_kept_and_no_request_is_repeated(att
         assert len(run.answered) == attempts if stop == "attempts" else len(run.answered) < attempts
         if attempts in WIDTHS:
             assert list(collections.Counter(each.round for each in run.attempts).values()) == WIDTHS[attempts]
-
-
-def with_floor(kind="cuda"):
-    """Of 0.5 ms, which is a speed-up of 4."""
-    floor = Floor(bytes=1, flops=0, memory_ms=0.5, compute_ms=0, call_ms=0)
-    rates = Rates(bytes_per_second=1, flops={"float32": 1}, call_ms=0, cache_bytes=1)
-    return bench(kind, profile=Profile(operators=[], calls=1, busy_ms=2, floor=floor, rates=rates))
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def _fresh(run: Run, now: Replay) -> dict[str, object]:
         "best": best,
         "attempts": now.attempts,
         "device": now.machine.name,
-        "share_of_floor": share_of_floor(run.preparation, best) if best and now.machine == run.machine else None,
+        "share_of_floor": share_of_floor(run.preparation, best) if best and now.machine.is_like(run.machine) else None,
     }
 
 

@@ -81,7 +81,7 @@ class Share:
             if refusal := self._evaluator.prepare(task).refusal:
                 raise MachineError(f"The task qualified before, and now it does not. {refusal}")
             yield turn
-            if self._pinned and self._evaluator.machine_for(task) != expected:
+            if self._pinned and not (expected and expected.is_like(self._evaluator.machine_for(task))):
                 self._turns.may_evict = False  # The devices differ, so each eviction could cost a task its verdicts.
                 raise Moved
 
