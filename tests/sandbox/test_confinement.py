@@ -200,6 +200,16 @@ def test_a_hung_compiler_is_a_timeout(warm):
     assert builder.build(request).status == "timeout"
 
 
+@pytest.mark.parametrize(("capability", "lower"), [(None, 0), ("9.0", 10)])
+def test_a_compiler_for_a_gpu_gives_way_to_the_clock(warm, capability, lower):
+    niceness = min(19, os.nice(0) + lower)
+    with Builder(warm, capability, cache_folder())._compiler([]) as child:
+        wait_until(lambda: "NoNewPrivs:\t1" in Path(f"/proc/{child.pid}/status").read_text())
+        assert os.getpriority(os.PRIO_PROCESS, child.pid) == niceness
+        if lower and (session := Path(f"/proc/{child.pid}/autogroup")).exists():
+            assert session.read_text().split()[-1] == str(niceness)
+
+
 def test_nothing_outlives_a_killed_main_process(tmp_path):
     marker = f"600.{os.getpid()}"
     escape = f"os.system('setsid nohup sleep {marker} &'); time.sleep(600)"

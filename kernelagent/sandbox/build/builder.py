@@ -116,7 +116,9 @@ class Builder:
     def _compiler(self, readable: list[Path]) -> Iterator[Child]:
         tools = self.toolchain
         programs = [path for path in (tools.cuda_home, tools.ninja, tools.cxx) if path]
-        with self._slots, self._warm.spawn(_COMPILER, Policy(read=[*readable, *programs])) as child:
+        # Only for a GPU do builds run while other candidates are timed.
+        policy = Policy(read=[*readable, *programs], background=self._capability is not None)
+        with self._slots, self._warm.spawn(_COMPILER, policy) as child:
             yield child
 
 

@@ -39,5 +39,7 @@ class Policy(BaseModel):
     """The top-level names that tasks import. A folder without `__init__.py` is readable only if it is among them."""
     gpu: bool = False
     limits: Limits = Field(default_factory=Limits)
+    background: bool = False
+    """It gives way on a core that another process needs. Sharing one adds milliseconds to a timed call."""
     confine: bool = True
     """False where only our own code runs, or where that code confines itself before it runs any other."""

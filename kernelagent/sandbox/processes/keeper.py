@@ -21,6 +21,8 @@ from kernelagent.sandbox.processes.messages import PAUSE, Ended, Spawn, Started
 
 _POLL_SECONDS = 0.05
 _TAIL_BYTES = 2000
+_NICENESS = 10
+"""A tenth of the usual share. With less, a build could run out of time on a machine that is busy with other work."""
 
 
 def fork(work: Callable[[], None], close: list[int]) -> int:
@@ -82,6 +84,8 @@ def _run(request: Spawn, channel: int, scratch: Path, output: int) -> None:
     _lower(resource.RLIMIT_FSIZE, request.policy.limits.file_bytes)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+    if request.policy.background:
+        _give_way()
     entry = pkgutil.resolve_name(request.entry)
     if request.policy.confine:
         confine(request.policy, scratch, required=request.confinement_required)
@@ -92,6 +96,17 @@ def _lower(limit: int, value: int) -> None:
     hard = resource.getrlimit(limit)[1]
     value = value if hard == resource.RLIM_INFINITY else min(value, hard)
     resource.setrlimit(limit, (value, value))
+
+
+def _give_way() -> None:
+    """Where the kernel shares the cores out by session, it is the session's niceness that counts."""
+    with suppress(OSError):
+        niceness = os.nice(_NICENESS)
+        for _ in range(20):
+            with suppress(BlockingIOError):  # Without root, the kernel takes one such change in 0.1 s.
+                Path("/proc/self/autogroup").write_text(str(niceness))
+                return
+            time.sleep(0.1)
 
 
 def _watch(pid: int, control: int, leash: int, scratch: Path, output: int, limits: Limits) -> str | None:
