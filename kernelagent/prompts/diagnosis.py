@@ -103,6 +103,8 @@ def _metrics(kernel: Kernel) -> list[str]:
         return [f"Nsight Compute: {figures}."]
     if kernel.metrics.get("L1 and shared memory throughput", 0) >= max(_SATURATED, memory, compute):
         limit = "It is bound by L1 and shared memory: reuse each value more in registers, and look for bank conflicts."
+    elif kernel.metrics.get("tensor pipe", 0) >= _SATURATED and compute > memory:
+        limit = "It is bound by the tensor cores, so only fewer or narrower products will help much."
     elif max(memory, compute) < 60:
         limit = "Neither memory nor arithmetic is busy: look for too few loads in flight, barriers or bank conflicts."
     elif max(memory, compute) < _SATURATED:

@@ -48,6 +48,7 @@ def test_a_refinement_is_told_where_its_time_goes():
             {"metrics": {"DRAM throughput": 30, "compute throughput": 50, "L1 and shared memory throughput": 95}},
             "bound by L1 and shared memory",
         ),
+        ({"metrics": {"DRAM throughput": 21, "compute throughput": 92, "tensor pipe": 92}}, "by the tensor cores"),
         ({"metrics": {"tensor pipe": 12.4}}, "Nsight Compute: tensor pipe 12%."),
     ],
 )

@@ -8,7 +8,7 @@ from trials import LEAKY, candidate, task
 from kernelagent.sandbox.build.toolchain import find_toolchain
 from kernelagent.sandbox.candidate_builds import CandidateBuilds
 from kernelagent.sandbox.evaluator import Preparation
-from kernelagent.sandbox.profiling import metrics
+from kernelagent.sandbox.profiling import metrics, work
 from kernelagent.sandbox.profiling.figures import Floor, Kernel, Profile, Rates, Trace
 from kernelagent.sandbox.profiling.floor import share_of_floor
 from kernelagent.sandbox.profiling.messages import Traced
@@ -46,6 +46,16 @@ def test_the_profile_counts_what_a_call_must_do(either):
     assert [each.ms for each in profile.operators] == sorted((each.ms for each in profile.operators), reverse=True)
     assert profile.rates == either.prepare(LEAKY).profile.rates
     either.release(BLOCK)
+
+
+@pytest.mark.parametrize(
+    ("precision", "has_float8", "by_cudnn", "seconds"),
+    [("strict", False, False, 3), ("strict", True, False, 2), ("strict", True, True, 1), ("reduced", True, False, 1)],
+)
+def test_the_floor_counts_the_cheapest_products_that_are_accurate_enough(precision, has_float8, by_cudnn, seconds):
+    flops = {"float32": 50, "half": 600}
+    rates = Rates(bytes_per_second=1, flops=flops, has_float8=has_float8, call_ms=0, cache_bytes=1)
+    assert work.least_seconds(work.Arithmetic(600, by_cudnn=by_cudnn), precision, rates, tf32=True) == seconds
 
 
 def test_a_trace_tells_the_candidates_code_from_the_librarys(either):

@@ -16,6 +16,8 @@ class Rates(BaseModel):
     """Of a large copy, reads and writes together."""
     flops: dict[str, float]
     """Per second, of a large matmul: in `float32`, and on a GPU also in `tf32` and `half`."""
+    has_float8: bool = False
+    """Its tensor cores multiply float8, at twice the rate of `half`."""
     call_ms: float
     """A call that launches one empty kernel and waits for it."""
     cache_bytes: int

@@ -36,6 +36,7 @@ def _of_a_gpu(hardware: Hardware) -> Rates:
     return Rates(
         bytes_per_second=_bandwidth(hardware, min(1024 * MIB, hardware.memory_bytes // 16), call),
         flops=flops,
+        has_float8=(properties.major, properties.minor) >= (8, 9),
         call_ms=1000 * call,
         cache_bytes=properties.L2_cache_size,
         shared_bytes=properties.shared_memory_per_block_optin,

@@ -15,8 +15,6 @@ FREE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "un
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
 _RECURRENT = {"_cudnn_rnn": lambda args: args[1], "mkldnn_rnn_layer": lambda args: args[1:3]}
 """Where each has its weights."""
-_SPLIT_PRODUCTS = 3
-"""High by high, high by low and low by high: as accurate as `strict` asks of float32."""
 
 
 class Arithmetic(NamedTuple):
@@ -54,7 +52,9 @@ def least_seconds(work: Arithmetic, precision: Precision, rates: Rates, tf32: bo
     """Where PyTorch itself rounds the operands to TF32, a candidate may use a half type."""
     plain, half = rates.flops["float32"], rates.flops.get("half", 0)
     exact = work.dtype.itemsize > 2 and precision == "strict" and not (tf32 and work.by_cudnn)
-    return work.flops / max(plain, half / _SPLIT_PRODUCTS if exact else half)
+    # High by high, high by low and low by high meet `strict`. In float8 the two small ones cost half as much.
+    products = 2 if rates.has_float8 else 3
+    return work.flops / max(plain, half / products if exact else half)
 
 
 class Traffic:
