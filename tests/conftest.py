@@ -29,6 +29,9 @@ def environment(tmp_path_factory):
         if not list_gpus():
             # No test asserts a time, so test processes need not queue for the CPU.
             patch.setenv("KERNELAGENT_LOCKS", str(base))
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            # With the cores taken, PyTorch's threads would spend their time waiting for each other.
+            patch.setenv("OMP_NUM_THREADS", "1")
         yield
 
 
