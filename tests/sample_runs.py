@@ -61,12 +61,14 @@ class Watched:
 
     def __init__(self, evaluator, tamper=lambda source, sanitize: source, *, tracing=False):
         self.evaluator, self.tamper, self.tracing, self.calls, self.traced = evaluator, tamper, tracing, [], []
+        self.quick = []
 
     def __getattr__(self, name):
         return getattr(self.evaluator, name)
 
     def evaluate(self, task, source, seed, *, sanitize=False, **rest):
         self.calls.append((source, sanitize, seed))
+        self.quick.append(rest.get("quick", False))
         instead = self.tamper(source, sanitize)
         if isinstance(instead, Verdict):
             return instead

@@ -13,7 +13,7 @@ from kernelagent.prompts.reply import read_reply
 from kernelagent.runs import wording
 from kernelagent.runs.record import Attempt, Plan, Run
 from kernelagent.runs.store import Store
-from kernelagent.sandbox.evaluator import Evaluator, new_seed
+from kernelagent.sandbox.evaluator import Evaluator, Stage, new_seed
 from kernelagent.sandbox.verdict import Verdict
 
 
@@ -64,8 +64,10 @@ def judge(run: Run, cases: Sequence[Case], evaluator: Evaluator, observer: Obser
         if verdict.status == "harness_error":
             faults.append(_our_fault(case.label, verdict))
 
-    threads = judged_at_once(evaluator)
-    side_by_side(lambda case: _evaluate(run, case.label, case.code, evaluator, observer), new.values(), threads, save)
+    def evaluate(case: Case) -> Verdict:
+        return evaluator.evaluate(run.task, case.code, new_seed(), quick=True, on_stage=_teller(case.label, observer))
+
+    side_by_side(evaluate, new.values(), judged_at_once(evaluator), save)
     if faults:
         raise faults[0]
     known = _known_verdicts(run)
@@ -95,18 +97,15 @@ def recheck_winner(store: Store, evaluator: Evaluator, observer: Observer) -> No
 def judge_again(
     run: Run, label: str, code: str, evaluator: Evaluator, observer: Observer, *, sanitize: bool = False
 ) -> Verdict:
-    verdict = _evaluate(run, f"{label}, second check", code, evaluator, observer, sanitize=sanitize)
+    on_stage = _teller(f"{label}, second check", observer)
+    verdict = evaluator.evaluate(run.task, code, new_seed(), sanitize=sanitize, on_stage=on_stage)
     if verdict.status == "harness_error":
         raise _our_fault(label, verdict)
     return verdict
 
 
-def _evaluate(
-    run: Run, label: str, code: str, evaluator: Evaluator, observer: Observer, *, sanitize: bool = False
-) -> Verdict:
-    return evaluator.evaluate(
-        run.task, code, new_seed(), sanitize=sanitize, on_stage=lambda stage: observer.stage(f"{label}: {stage}")
-    )
+def _teller(label: str, observer: Observer) -> Callable[[Stage], None]:
+    return lambda stage: observer.stage(f"{label}: {stage}")
 
 
 def _known_verdicts(run: Run) -> dict[str, Verdict]:

@@ -189,12 +189,14 @@ class Evaluator(Protocol):
         *,
         sanitize: bool = False,
         stock: bool = False,
+        quick: bool = False,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
         """Builds, checks and times a candidate for a task that qualifies.
 
         `sanitize` also runs a correct candidate under compute-sanitizer, where that is installed. `stock` builds
-        with stock `load_inline`. A `harness_error` has been retried already.
+        with stock `load_inline`. `quick` ends the timing once it is precise enough to rank candidates.
+        A `harness_error` has been retried already.
         """
 
     def trace(self, task: Task, source: str | None = None) -> Trace:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -124,6 +124,7 @@ class LocalEvaluator:
         *,
         sanitize: bool = False,
         stock: bool = False,
+        quick: bool = False,
         on_stage: OnStage | None = None,
     ) -> Verdict:
         if len(source.encode(errors="replace")) > MAX_SOURCE_BYTES:
@@ -133,11 +134,11 @@ class LocalEvaluator:
         judge, on_stage = self._judge(task), on_stage or (lambda _: None)
         on_stage("building")
         builds = self._build(judge, source, stock=stock)
-        ruling = self._rule(judge, builds, seed, on_stage)
+        ruling = self._rule(judge, builds, Judge(seed=seed, quick=quick), on_stage)
         if ruling.doubtful or ruling.verdict.status == "harness_error":
             # The draw itself may have taken the judge down.
             seed += not ruling.doubtful
-            ruling = self._rule(judge, builds, seed, on_stage)
+            ruling = self._rule(judge, builds, Judge(seed=seed, quick=quick), on_stage)
         if self._gpu and sanitizer.is_wanted(ruling.verdict, sanitize):
             on_stage("sanitizing")
             ruling.verdict = sanitizer.examine(self._tools(judge), self._builder.toolchain.sanitizer, builds, ruling)
@@ -172,26 +173,29 @@ class LocalEvaluator:
         builds.scout(self._warm, self._policy(judge, gpu=False))
         return builds
 
-    def _rule(self, judge: JudgeHandle, builds: CandidateBuilds, seed: int, on_stage: OnStage) -> Ruling:
+    def _rule(self, judge: JudgeHandle, builds: CandidateBuilds, order: Judge, on_stage: OnStage) -> Ruling:
         """Starts a worker, and another after each build that one asks for."""
-        while isinstance(outcome := self._trial(judge, builds, seed, on_stage), NeedsBuild):
+        while isinstance(outcome := self._trial(judge, builds, order, on_stage), NeedsBuild):
             on_stage("building")
             if not builds.add(outcome.requests):
                 message = f"It asks for more than {MAX_BUILDS} builds, or for a different one on each start."
                 return Ruling(verdict=Verdict(status="rejected", message=message))
         return outcome
 
-    def _trial(self, judge: JudgeHandle, builds: CandidateBuilds, seed: int, on_stage: OnStage) -> Ruling | NeedsBuild:
+    def _trial(
+        self, judge: JudgeHandle, builds: CandidateBuilds, order: Judge, on_stage: OnStage
+    ) -> Ruling | NeedsBuild:
         on_stage("queued")
-        with self._lease():
+        # It confines itself while it waits. It leaves the device alone until it has its assignment.
+        worker = self._warm.spawn("kernelagent.sandbox.worker.serve:serve", self._policy(judge))
+        with closing(worker), self._lease(), worker:  # It ends before the lease does.
             on_stage("checking")
             busy = self._busy_notes()
-            with self._warm.spawn("kernelagent.sandbox.worker.serve:serve", self._policy(judge)) as worker:
-                with suppress(ChannelClosed):  # The judge will find it dead.
-                    worker.channel.send(builds.assignment(worker.scratch))
-                outcome = judge.rule(worker, Judge(seed=seed, shared_device=bool(busy)), on_stage)
-                if isinstance(outcome, Ruling) and outcome.worker_lost:
-                    outcome.verdict.message += f"The candidate's process {worker.ending()}"
+            with suppress(ChannelClosed):  # The judge will find it dead.
+                worker.channel.send(builds.assignment(worker.scratch))
+            outcome = judge.rule(worker, order.model_copy(update={"shared_device": bool(busy)}), on_stage)
+            if isinstance(outcome, Ruling) and outcome.worker_lost:
+                outcome.verdict.message += f"The candidate's process {worker.ending()}"
         if isinstance(outcome, Ruling):
             outcome.verdict.notes += busy
         return outcome

@@ -64,10 +64,13 @@ class Pool:
         *,
         sanitize: bool = False,
         stock: bool = False,
+        quick: bool = False,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
         def work(member: Evaluator) -> Verdict:
-            verdict = member.evaluate(task, source, seed, sanitize=sanitize, stock=stock, on_stage=on_stage)
+            verdict = member.evaluate(
+                task, source, seed, sanitize=sanitize, stock=stock, quick=quick, on_stage=on_stage
+            )
             if not (first := self._prepared_on.setdefault(task.digest, member.machine)).is_like(member.machine):
                 verdict.notes.append(_moved_note(first, member.machine))
             return verdict

@@ -61,6 +61,7 @@ def test_a_failure_is_repaired_then_improved_and_the_winner_is_measured_again(ev
     assert WRONG in prompt(server, 1) and run.attempts[0].verdict.message.strip() in prompt(server, 1)
     assert [call[:2] for call in watched.calls] == [(WRONG, False), (SLOW, False), (GOOD, False), (GOOD, True)]
     assert len({seed for _, _, seed in watched.calls}) == 4
+    assert watched.quick == [True, True, True, False]
     assert (run.best.id, run.best.result.seed, run.header.stop) == ("003", watched.calls[-1][2], "attempts")
     assert (RUN / "best.py").read_text() == GOOD
     assert watched.traced == [None, SLOW]

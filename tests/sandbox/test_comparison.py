@@ -127,3 +127,10 @@ def test_a_sanitizer_report_names_the_candidates_line():
 def test_a_wide_interval_gets_more_time_on_a_gpu(scatter, used, on_gpu, ends):
     rounds = [Round({"eager": 1 + sign * scatter, "candidate": 1}, 0) for sign in (-1, 1) * 15]
     assert enough(rounds, used, on_gpu=on_gpu) == ends
+
+
+@pytest.mark.parametrize(("scatter", "pairs", "ends"), [(0.009, 10, True), (0.011, 10, False), (0.001, 9, False)])
+def test_a_quick_timing_ends_at_an_interval_of_two_percent_but_not_before_twenty_rounds(scatter, pairs, ends):
+    rounds = [Round({"eager": 1 + sign * scatter, "candidate": 1}, 0) for sign in (-1, 1) * pairs]
+    assert enough(rounds, 0.1, on_gpu=True, quick=True) == ends
+    assert not enough(rounds, 0.1, on_gpu=True)

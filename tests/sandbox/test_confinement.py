@@ -9,6 +9,7 @@ import sys
 import textwrap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -244,6 +245,25 @@ def test_a_device_has_one_holder_at_a_time(tmp_path, monkeypatch):
     with lease("one", given_up):
         assert subprocess.call(try_it) == 1
     assert subprocess.call(try_it) == 0
+
+
+def test_a_worker_is_confined_before_the_lease_and_given_its_work_only_under_it(evaluator):
+    evaluator.prepare(LEAKY)
+    queued = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        with lease("cpu", threading.Event()):
+            source = candidate("return leaky(x)")
+            verdict = pool.submit(
+                evaluator.evaluate, LEAKY, source, 1, on_stage=lambda s: s == "queued" and queued.set()
+            )
+            assert queued.wait(300)
+            wait_until(lambda: len(_in_this_process["cpu"]) == 2)
+            worker = evaluator._warm._children[-1]
+            assert not worker.closed and worker is not evaluator._judge(LEAKY)._child
+            wait_until(lambda: "Seccomp:\t2" in Path(f"/proc/{worker.pid}/status").read_text())
+            assert not list(worker.scratch.iterdir())
+        assert_verdict(verdict.result(), "ok")
+    assert worker.closed
 
 
 def test_a_device_is_leased_in_the_order_asked(tmp_path, monkeypatch):

@@ -58,6 +58,7 @@ class Share:
         *,
         sanitize: bool = False,
         stock: bool = False,
+        quick: bool = False,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
         with self._prepared_turn(task) as turn:
@@ -67,6 +68,7 @@ class Share:
                 seed,
                 sanitize=sanitize,
                 stock=stock,
+                quick=quick,
                 on_stage=lambda stage: self._turns.reached(turn, stage),
             )
 

@@ -52,6 +52,7 @@ class Call(BaseModel):
     seed: int = 0
     sanitize: bool = False
     stock: bool = False
+    quick: bool = False
 
 
 class Failure(BaseModel):

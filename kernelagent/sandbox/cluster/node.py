@@ -38,7 +38,13 @@ class Node:
                 return Answer(preparation=self._local.prepare(call.task))
             case "evaluate":
                 verdict = self._local.evaluate(
-                    call.task, call.source, call.seed, sanitize=call.sanitize, stock=call.stock, on_stage=on_stage
+                    call.task,
+                    call.source,
+                    call.seed,
+                    sanitize=call.sanitize,
+                    stock=call.stock,
+                    quick=call.quick,
+                    on_stage=on_stage,
                 )
                 return Answer(verdict=verdict)
             case "trace":

@@ -37,12 +37,20 @@ class RemoteEvaluator:
         *,
         sanitize: bool = False,
         stock: bool = False,
+        quick: bool = False,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
         # Fit for a message, and still too long for the node if it was too long.
         source = source[: MAX_SOURCE_BYTES + 1].encode(errors="replace").decode()
         call = Call(
-            member=self._index, method="evaluate", task=task, source=source, seed=seed, sanitize=sanitize, stock=stock
+            member=self._index,
+            method="evaluate",
+            task=task,
+            source=source,
+            seed=seed,
+            sanitize=sanitize,
+            stock=stock,
+            quick=quick,
         )
         answer = self._connection.call(call, on_stage)
         assert answer.verdict

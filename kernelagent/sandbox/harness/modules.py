@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy
+import numpy.random
 import torch
 from torch.overrides import TorchFunctionMode
 

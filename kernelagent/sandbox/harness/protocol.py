@@ -61,7 +61,8 @@ class Judge(BaseModel):
     """Followed by the worker's channel and leash."""
 
     seed: int
-    shared_device: bool
+    quick: bool = False
+    shared_device: bool = False
     """Another program is on the GPU, so a slow baseline says nothing about the candidate."""
 
 

@@ -12,7 +12,7 @@ import torch
 
 from kernelagent.sandbox.harness.caller import REHEARSAL_MS, Caller, Model
 from kernelagent.sandbox.harness.hardware import Hardware
-from kernelagent.sandbox.harness.protocol import Turn
+from kernelagent.sandbox.harness.protocol import Judge, Turn
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.judge import estimates
 from kernelagent.sandbox.judge.checks import Checks
@@ -29,6 +29,8 @@ FEWEST_ROUNDS = 5
 SECONDS_ON_A_GPU, SECONDS_ON_A_CPU = 2, 1
 """Past these, rounds end even if the interval is wider than `INTERVAL`."""
 INTERVAL = 0.01
+QUICK_INTERVAL = 0.02
+"""Enough to rank the candidates of a search. Its winner is measured again to `INTERVAL`."""
 WIDE_INTERVAL, OVERTIME = 0.015, 4
 """Launch times scatter. On a GPU, an interval that is still wider gets up to so many times as long."""
 _IDLE_ROUNDS = 5
@@ -62,14 +64,14 @@ class Heat(NamedTuple):
 
 
 class Race:
-    def __init__(self, checks: Checks, course: Course, *, shared_device: bool) -> None:
+    def __init__(self, checks: Checks, course: Course, order: Judge) -> None:
         self.course = course
         self.rounds: list[Round] = []
         self.checks, self.reference, self.dossier = checks, checks.reference, checks.dossier
         self.arena, self.defendant = checks.arena, checks.defendant
         self._schedule, self._caller = schedule(course, checks.hardware), Caller(checks.hardware)
         self._chance = random.Random(derive(checks.seed, "order", *course.size.values()))
-        self._on_gpu, self._shared_device = checks.hardware.device.type == "cuda", shared_device
+        self._on_gpu, self._order = checks.hardware.device.type == "cuda", order
         self._idle_ms: list[float] = []
         self._undisturbed_ms: float | None = None
 
@@ -77,7 +79,7 @@ class Race:
         """Before the candidate is loaded: what a worker costs that does nothing, and what eager takes in peace."""
         heat = self._heat("idle", self.defendant.idle(self.course.outputs))
         self._idle_ms = [self._unreported_ms(self._run_candidate(heat)) for _ in range(_IDLE_ROUNDS)]
-        if self._on_gpu and not self._shared_device:
+        if self._on_gpu and not self._order.shared_device:
             self._undisturbed_ms = max(self._run_baseline(self.reference.model, heat)[0] for _ in range(2))
 
     def run(self) -> None:
@@ -95,7 +97,8 @@ class Race:
                 began = began or time.monotonic()
                 out_of_time = self.defendant.seconds_left < 4 * (seconds_before - self.defendant.seconds_left)
                 used = (time.monotonic() - began) / seconds
-                if enough(rounds, used, on_gpu=self._on_gpu) or (out_of_time and len(rounds) >= FEWEST_ROUNDS):
+                done = enough(rounds, used, on_gpu=self._on_gpu, quick=self._order.quick)
+                if done or (out_of_time and len(rounds) >= FEWEST_ROUNDS):
                     break
 
     def _heat(self, label: object, like: Outputs | None = None) -> Heat:
@@ -185,10 +188,11 @@ def _per_call(nanoseconds: list[int]) -> float:
     return statistics.median(nanoseconds) / 1e6
 
 
-def enough(rounds: list[Round], used: float, *, on_gpu: bool) -> bool:
+def enough(rounds: list[Round], used: float, *, on_gpu: bool, quick: bool = False) -> bool:
     """`used` is the share of the usual time that they have taken."""
     if len(rounds) < LEAST_ROUNDS:
         return False
     measured = estimates.timing(rounds)
     width = (measured.high - measured.low) / measured.speedup
-    return width <= INTERVAL or used > (OVERTIME if on_gpu and width > WIDE_INTERVAL else 1)
+    wanted = QUICK_INTERVAL if quick else INTERVAL
+    return width <= wanted or used > (OVERTIME if on_gpu and width > WIDE_INTERVAL else 1)

@@ -20,7 +20,7 @@ class Trial:
     def __init__(self, checks: Checks, order: Judge, data: UserTensors, on_timing: Callable[[], None]) -> None:
         self._checks, self._data, self._on_timing = checks, data, on_timing
         self._reference, self._dossier, self._defendant = checks.reference, checks.dossier, checks.defendant
-        self._races = [Race(checks, course, shared_device=order.shared_device) for course in self._dossier.courses]
+        self._races = [Race(checks, course, order) for course in self._dossier.courses]
 
     def run(self) -> Ruling | NeedsBuild:
         try:

@@ -1,6 +1,7 @@
 """The worker's loop: load the candidate when told to, and call it on what lies in the shared buffer."""
 
 import gc
+import importlib
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -37,6 +38,8 @@ from kernelagent.sandbox.worker.weights import load_weights
 
 
 def serve(channel: Channel) -> None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES"):
+        importlib.import_module("cuda.bindings.driver")  # Now, since the assignment comes only under the lease.
     worker = Worker(channel, channel.receive(Assignment))
     channel.send(Loaded())
     handlers: dict[type[BaseModel], Callable[[Any], None]]
