@@ -44,8 +44,15 @@ def test_the_profile_counts_what_a_call_must_do(either):
     rows, weights, output = 128 * 16, (16 * 16 * 3 + 16) + (16 * 48 + 48), 128 * 48
     assert profile.floor.bytes == 128 * 8 + 4 * (rows + weights + output)
     assert [each.ms for each in profile.operators] == sorted((each.ms for each in profile.operators), reverse=True)
-    assert profile.rates == either.prepare(LEAKY).profile.rates
     either.release(BLOCK)
+
+
+def test_tasks_share_the_rates_of_a_quiet_device(either):
+    first, second = either.prepare(BLOCK), either.prepare(LEAKY)
+    either.release(BLOCK)
+    if any("Another program is using" in note for note in first.notes + second.notes):
+        pytest.skip("another program was using the GPU, so its rates were not kept")
+    assert first.profile.rates == second.profile.rates
 
 
 @pytest.mark.parametrize(
