@@ -48,8 +48,8 @@ class Accuracy(BaseModel):
 
     error: float
     allowed: float
-    truth: Literal["float64", "reference"]
-    """`reference`: float64 could not run or fit, so the reference's own output stood in."""
+    truth: Literal["float64", "float32", "reference"]
+    """Where float64 cannot run or fit, `float32` stands in for a half type, and else the `reference`'s own output."""
 
 
 class Verdict(BaseModel):

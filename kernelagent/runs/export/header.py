@@ -28,7 +28,7 @@ def header_lines(run: Run, attempt: Attempt, preparation: Preparation) -> list[s
         ),
     ]
     if accuracy := verdict.accuracy:
-        truth = "the reference in float64" if accuracy.truth == "float64" else "the reference's own output"
+        truth = "the reference's own output" if accuracy.truth == "reference" else f"the reference in {accuracy.truth}"
         lines.append(
             f"Accuracy: relative L2 error {accuracy.error:.1e} against {truth}, "
             f"where {settings.precision} precision allows {accuracy.allowed:.1e}."
