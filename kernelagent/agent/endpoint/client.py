@@ -123,7 +123,7 @@ class Endpoint:
         said = self._describe(failure)
         if failure.is_too_large:
             raise ContextOverflow(said) from None
-        if error := lasting_error(failure, said, self._connection.settings.model or ""):
+        if error := lasting_error(failure, said, self._connection):
             raise error from None
         wait = retries.wait_after(failure, said)
         self._on_retry(f"{said} Trying again in {wait:.0f} s.")

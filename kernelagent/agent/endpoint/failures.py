@@ -6,6 +6,7 @@ import time
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
+from kernelagent.agent.endpoint.settings import Connection
 from kernelagent.errors import EndpointError, KernelAgentError, UsageError
 
 _OVERFLOW = re.compile(
@@ -99,11 +100,13 @@ def _seconds(retry_after: str | None) -> float | None:
     return max(0.0, mktime_tz(date) - time.time()) if date else None
 
 
-def lasting_error(failure: Failure, said: str, model: str) -> KernelAgentError | None:
+def lasting_error(failure: Failure, said: str, connection: Connection) -> KernelAgentError | None:
     """The error to stop with if no retry can help. `said` is the failure as the user may see it."""
-    status, message = failure.status, failure.message
+    status, message, model = failure.status, failure.message, connection.settings.model
     if status == 402 or _NO_CREDIT.search(message):
         return EndpointError(f"The account is out of credit. {said} Add credit, then resume the run.")
+    if connection.withheld and (status in (401, 403) or _WRONG_KEY.search(message)):
+        return UsageError(f"The server wants a key. {said} {connection.withheld}")
     if status == 401 or _WRONG_KEY.search(message):
         return UsageError(f"The key is missing or was refused. {said} Set OPENAI_API_KEY to a key for this server.")
     if status not in (429, 503) and _NO_MODEL.search(message):

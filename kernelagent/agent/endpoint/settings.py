@@ -3,13 +3,11 @@
 import ipaddress
 import json
 import math
-import os
-from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from dotenv import dotenv_values
 from pydantic import BaseModel, SecretStr
 
+from kernelagent.agent.endpoint.variables import KEY, URL, Source, Variables
 from kernelagent.errors import UsageError
 from kernelagent.runs.exchange import EndpointSettings, public_url
 
@@ -38,6 +36,10 @@ class Connection(BaseModel):
     url: SecretStr
     """The base URL as the user gave it, with any credentials and query."""
     key: SecretStr | None = None
+    withheld: str | None = None
+    """Why a key that is set is not sent, and what to do about it."""
+    only_in_file: bool = False
+    """Nothing but `./.env` names the URL, so no header from the environment may go there."""
     prices: Prices | None = None
     deadline: float = DEADLINE_SECONDS
     """Seconds for one try at a request."""
@@ -61,42 +63,49 @@ class Connection(BaseModel):
 
 def resolve(flags: EndpointSettings, stored: EndpointSettings | None = None) -> Connection:
     """The connection to use. A resumed run's `stored` settings fill what the flags leave unset."""
-    variables = _variables()
-    key = _key(variables)
-    url = _checked_url(flags.base_url or variables.get("OPENAI_BASE_URL") or HOSTED_URL)
+    variables = Variables()
+    url = _checked_url(flags.base_url or variables.get(URL) or HOSTED_URL)
+    holder = _key_holder(variables, url, flagged=bool(flags.base_url))
     if stored and stored.base_url and not flags.base_url:
-        url = _url_to_resume(public_url(_checked_url(stored.base_url)), url, has_key=key is not None)
+        url = _url_to_resume(public_url(_checked_url(stored.base_url)), url, has_key=holder is not None)
     settings = _merged(flags, stored, variables)
     if not settings.model:
         raise UsageError(_NO_MODEL)
-    if key is None and public_url(url) == HOSTED_URL:
+    withheld = None if holder else _withheld(variables)
+    if holder is None and public_url(url) == HOSTED_URL:
         raise UsageError(
-            f"{settings.model} would be asked at {HOSTED_URL}, which needs a key. Set OPENAI_API_KEY, in the "
+            withheld
+            or f"{settings.model} would be asked at {HOSTED_URL}, which needs a key. Set OPENAI_API_KEY, in the "
             "environment or in ./.env. For another server, pass --base-url URL or set OPENAI_BASE_URL; a local one "
             "needs no key. To write the requests to files instead, pass --offline."
         )
-    return _connection(settings.model_copy(update={"base_url": public_url(url), "offline": False}), url, variables)
+    settings = settings.model_copy(update={"base_url": public_url(url), "offline": False})
+    only_in_file = not flags.base_url and not _is_for(variables.environment, url)
+    connection = _connection(settings, url, _key(holder), variables)
+    return connection.model_copy(update={"withheld": withheld, "only_in_file": only_in_file})
 
 
 def resolve_offline(flags: EndpointSettings, stored: EndpointSettings | None = None) -> Connection:
     """Nothing is sent, so neither a model nor a key is needed, and the URL only tells whose prices apply."""
-    variables = _variables()
+    variables = Variables()
     settings = _merged(flags, stored, variables)
-    url = _checked_url(settings.base_url or variables.get("OPENAI_BASE_URL") or HOSTED_URL)
+    url = _checked_url(settings.base_url or variables.get(URL) or HOSTED_URL)
     changes = {"base_url": settings.base_url and public_url(url), "offline": True}
-    return _connection(settings.model_copy(update=changes), url, variables)
+    holder = _key_holder(variables, url, flagged=True)  # Its key is only kept out of what is stored.
+    key = SecretStr(holder.values[KEY]) if holder else None
+    return _connection(settings.model_copy(update=changes), url, key, variables)
 
 
-def _merged(flags: EndpointSettings, stored: EndpointSettings | None, variables: dict[str, str]) -> EndpointSettings:
+def _merged(flags: EndpointSettings, stored: EndpointSettings | None, variables: Variables) -> EndpointSettings:
     given = {name: value for source in (stored or flags, flags) for name, value in source if value is not None}
     return EndpointSettings.model_validate(given | {"model": given.get("model") or variables.get("KERNELAGENT_MODEL")})
 
 
-def _connection(settings: EndpointSettings, url: str, variables: dict[str, str]) -> Connection:
+def _connection(settings: EndpointSettings, url: str, key: SecretStr | None, variables: Variables) -> Connection:
     connection = Connection(
         settings=settings,
         url=SecretStr(url),
-        key=_key(variables),
+        key=key,
         prices=_prices(variables),
         deadline=_deadline(variables),
     )
@@ -104,19 +113,28 @@ def _connection(settings: EndpointSettings, url: str, variables: dict[str, str])
     return connection
 
 
-def _variables() -> dict[str, str]:
-    """Nothing is written into `os.environ`, from where other processes would inherit it."""
-    path = Path(".env")
-    try:
-        from_file = dotenv_values(path, encoding="utf-8-sig") if path.is_file() else {}
-    except (OSError, UnicodeDecodeError):
-        raise UsageError("Cannot read ./.env. Make it a readable UTF-8 file, or remove it.") from None
-    pairs = [*from_file.items(), *os.environ.items()]
-    return {name: value.strip() for name, value in pairs if value and value.strip()}
+def _key_holder(variables: Variables, url: str, *, flagged: bool) -> Source | None:
+    """A key goes only to the URL of its own source, or to one from a flag."""
+    holders = [source for source in variables.sources if KEY in source.values]
+    return next((source for source in holders if _is_for(source, url)), holders[0] if holders and flagged else None)
 
 
-def _key(variables: dict[str, str]) -> SecretStr | None:
-    key = variables.get("OPENAI_API_KEY")
+def _is_for(source: Source, url: str) -> bool:
+    return source.values.get(URL, HOSTED_URL).rstrip("/") == url.rstrip("/")
+
+
+def _withheld(variables: Variables) -> str | None:
+    for holder, other in (variables.sources, variables.sources[::-1]):
+        if KEY in holder.values:
+            return (
+                f"{KEY} in {holder.name} is not sent to the {URL} in {other.name}. "
+                "If the key is meant for that server, set both in one place, or pass --base-url."
+            )
+    return None
+
+
+def _key(holder: Source | None) -> SecretStr | None:
+    key = holder.get(KEY) if holder else None
     if key and not (key.isascii() and key.isprintable()):
         raise UsageError("OPENAI_API_KEY holds a line break or a character that no key has. Paste it again.")
     return SecretStr(key) if key else None
@@ -154,17 +172,17 @@ def _is_loopback(url: str) -> bool:
         return host == "localhost"
 
 
-def _prices(variables: dict[str, str]) -> Prices | None:
-    if "KERNELAGENT_PRICES" not in variables:
+def _prices(variables: Variables) -> Prices | None:
+    if not (prices := variables.get("KERNELAGENT_PRICES")):
         return None
-    numbers = [_number(part) for part in variables["KERNELAGENT_PRICES"].split(",")]
+    numbers = [_number(part) for part in prices.split(",")]
     if len(numbers) != 2 or not all(0 <= number < math.inf for number in numbers):
         raise UsageError("KERNELAGENT_PRICES must be dollars per million input and output tokens, such as 0.5,2.")
     return Prices(input=numbers[0], output=numbers[1])
 
 
-def _deadline(variables: dict[str, str]) -> float:
-    seconds = _number(variables.get("KERNELAGENT_REPLY_SECONDS", str(DEADLINE_SECONDS)))
+def _deadline(variables: Variables) -> float:
+    seconds = _number(variables.get("KERNELAGENT_REPLY_SECONDS") or str(DEADLINE_SECONDS))
     if not 0 < seconds < math.inf:
         raise UsageError("KERNELAGENT_REPLY_SECONDS must be a positive number of seconds.")
     return seconds

@@ -1,6 +1,7 @@
 """One try at a request."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -20,7 +21,7 @@ class Transport:
     def __init__(self, connection: Connection) -> None:
         url = urlsplit(connection.url.get_secret_value())
         self._deadline = connection.deadline
-        self._headers = {} if connection.key else {"Authorization": openai.omit}
+        self._headers = _headers(connection)
         self._client = openai.AsyncOpenAI(
             # The client does not start without a key. The placeholder is never sent.
             api_key=connection.key.get_secret_value() if connection.key else "none",
@@ -68,3 +69,13 @@ class Transport:
 
     async def close(self) -> None:
         await self._client.close()
+
+
+def _headers(connection: Connection) -> dict[str, str | openai.Omit]:
+    """`openai` fills headers from the environment by itself, and a gateway's key may be among them."""
+    if not connection.only_in_file:
+        return {} if connection.key else {"Authorization": openai.omit}
+    custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+    names = [name.title() for name in ("OpenAI-Organization", "OpenAI-Project", *custom) if name]
+    own = f"Bearer {connection.key.get_secret_value()}" if connection.key else openai.omit
+    return {**dict.fromkeys(names, openai.omit), "Authorization": own}

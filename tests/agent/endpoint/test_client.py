@@ -3,6 +3,7 @@ import base64
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from scripted_server import Response, ScriptedServer, delta, error, event, hang, reply, whole
@@ -58,6 +59,20 @@ def test_the_settings_and_the_key_are_sent(connect, monkeypatch):
     [request] = server.requests
     assert request.body.items() >= {"temperature": 0, "max_tokens": 9, "reasoning_effort": "low", "top_k": 3}.items()
     assert request.headers["authorization"] == f"Bearer {KEY}"
+
+
+@pytest.mark.parametrize("own_key", ["", "from-the-file"])
+def test_a_url_from_the_file_gets_nothing_of_the_environments(monkeypatch, own_key):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"api-key: {KEY}\nauthorization: Bearer {KEY}")
+    with ScriptedServer(error(401, "Who is it?")) as server:
+        Path(".env").write_text(f"OPENAI_BASE_URL={server.url}\nOPENAI_API_KEY={own_key}")
+        with Endpoint(resolve(EndpointSettings(model="m"))) as llm, pytest.raises(UsageError) as raised:
+            llm.complete(asking())
+    assert KEY not in repr(server.requests)
+    assert server.requests[0].headers.get("authorization", "") == (own_key and f"Bearer {own_key}")
+    assert ("in the environment is not sent" in str(raised.value)) == (not own_key)
 
 
 def test_credentials_in_the_url_are_sent_and_never_shown(connect):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelagent.agent.endpoint.settings import resolve
+from kernelagent.agent.endpoint.settings import HOSTED_URL, resolve
 from kernelagent.errors import UsageError
 from kernelagent.runs.exchange import EndpointSettings as Settings
 
@@ -95,3 +95,83 @@ def test_the_users_own_url_is_resumed_with_its_credentials(monkeypatch):
 def test_the_settings_load_without_the_slow_libraries():
     code = "import sys, kernelagent.agent.endpoint.settings; print({'openai', 'genai_prices'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def configure(monkeypatch, environment, file):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    Path(".env").write_text("".join(f"{name}={value}\n" for name, value in file.items()))
+
+
+def setting(key=None, url=None):
+    return {name: value for name, value in {"OPENAI_API_KEY": key, "OPENAI_BASE_URL": url}.items() if value}
+
+
+@pytest.mark.parametrize(
+    ("environment", "file", "flag", "url", "key"),
+    [
+        (setting("shell"), setting(url=REMOTE), None, REMOTE, None),
+        (setting("shell"), setting(url=LOCAL), None, LOCAL, None),
+        (setting("shell"), setting(url=f"{HOSTED_URL}.example"), None, f"{HOSTED_URL}.example", None),
+        (setting("shell"), setting("file", REMOTE), None, REMOTE, "file"),
+        (setting("shell"), setting("your-key-here", f"{HOSTED_URL}/"), None, HOSTED_URL, "shell"),
+        (setting("shell"), setting("${OPENAI_API_KEY}"), None, HOSTED_URL, "shell"),
+        (setting("shell"), setting(url=REMOTE), REMOTE, REMOTE, "shell"),
+        (setting("shell"), setting("file", REMOTE), REMOTE, REMOTE, "file"),
+        (setting("shell", LOCAL), setting("file", REMOTE), None, LOCAL, "shell"),
+        (setting(url=REMOTE), setting("file"), None, REMOTE, None),
+        (setting(url=REMOTE), setting("file", REMOTE), None, REMOTE, "file"),
+        ({}, setting("file"), None, HOSTED_URL, "file"),
+        ({}, setting("file"), REMOTE, REMOTE, "file"),
+    ],
+)
+def test_a_key_goes_only_to_a_url_from_its_own_source_or_a_flag(monkeypatch, environment, file, flag, url, key):
+    configure(monkeypatch, environment, file)
+    for stored in (None, Settings(base_url=url)):
+        connection = resolve(Settings(model="m", base_url=flag), stored)
+        assert (connection.settings.base_url, connection.key and connection.key.get_secret_value()) == (url, key)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        setting("${OTHER_TOKEN}", REMOTE),
+        setting('"$OTHER_TOKEN"', REMOTE),
+        setting("$(pass show openai)", REMOTE),
+        setting(url=REMOTE + "/${OTHER_TOKEN}"),
+        setting(url=REMOTE) | {"KERNELAGENT_MODEL": "${OTHER_TOKEN:-m}"},
+    ],
+)
+def test_the_file_is_not_filled_from_the_environment(monkeypatch, file):
+    configure(monkeypatch, {"OTHER_TOKEN": KEY}, {"KERNELAGENT_MODEL": "m"} | file)
+    with pytest.raises(UsageError, match=r"in \./\.env refers to a variable"):
+        resolve(Settings())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f'OPENAI_BASE_URL="{REMOTE}',
+        f"OPENAI_BASE_URL: {REMOTE}",
+        f"OPENAI_BASE_URL:{REMOTE}",
+        f"OPENAI_BASE_URL\n{REMOTE}",
+        f"set OPENAI_BASE_URL={REMOTE}",
+        f'$env:OPENAI_BASE_URL = "{REMOTE}"',
+        f"openai_base_url={REMOTE}",
+        f"\u200bOPENAI_BASE_URL={REMOTE}",
+        f"OTHER='{KEY}",
+    ],
+)
+def test_a_line_that_cannot_be_read_is_named_and_not_shown(monkeypatch, line):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    Path(".env").write_text(f"# Settings\r\nA=1\r\n\r\n  {line}\r\nB=2")
+    with pytest.raises(UsageError, match=r"line 4 of \./\.env") as raised:
+        resolve(Settings(model="m"))
+    assert KEY not in str(raised.value)
+
+
+def test_what_other_programs_keep_in_the_file_is_no_obstacle():
+    others = '# f\xfcr Docker\nPASSED_ON\nHOME_DIR=${HOME}/x\nCERTIFICATE="a\nb"\nAZURE_OPENAI_API_KEY=x\n'
+    Path(".env").write_text(f"{others}OPENAI_BASE_URL = {LOCAL}  # mine\nOPENAI_API_KEY=\n", encoding="cp1252")
+    connection = resolve(Settings(model="m"))
+    assert (connection.settings.base_url, connection.key) == (LOCAL, None)
