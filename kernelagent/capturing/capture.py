@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,11 +14,12 @@ from torch import Tensor, nn
 from kernelagent.capturing import saving, verification
 from kernelagent.capturing.construction import recover
 from kernelagent.capturing.dimensions import Dimensions
-from kernelagent.capturing.draws import draw
+from kernelagent.capturing.draws import Draws
 from kernelagent.capturing.examples import Call, calls_of, undisturbed
 from kernelagent.capturing.fusion import warn_of_bypassed
 from kernelagent.capturing.model_class import ModelClass, function
 from kernelagent.capturing.recording import Seen, lineage, record
+from kernelagent.capturing.sentinels import declared_by
 from kernelagent.capturing.spelling import Code, Speller, listed
 from kernelagent.errors import UsageError
 
@@ -77,7 +79,8 @@ def _checked_source(
     model_class = ModelClass(module, recover(module, parents, init), seen[0], speller)
     columns = {name: [each.leaves[name] for each in seen] for name in seen[0].leaves}
     dimensions = Dimensions(columns, examples)
-    inputs = _get_inputs(seen[0], columns, dimensions, speller)
+    draws = Draws(dimensions, speller, declared_by(module))
+    inputs = _get_inputs(seen[0], columns, draws)
     if task.resolve() in speller.namespace.files:
         raise UsageError(f"{task} holds its source. Name another file for the task.")
     if any(re.match(rf"(from|import) {re.escape(task.stem)}\b", line) for line in speller.namespace.imports):
@@ -93,25 +96,29 @@ def _checked_source(
 
     model_class.adjust(verification.build(source(), device))
     chosen = [(dimensions.size(call), seen[call]) for call in dimensions.listed()]
+    # A label may fall on a masked score, which the user's never do.
+    unmasked = _get_inputs(seen[0], columns, replace(draws, masks_scores=False))
+    if unmasked != inputs and not verification.stays_finite(source(), chosen[-1], device):
+        inputs = unmasked
     verification.verify(source(), module, chosen, device)
     return source(), [each for _, each in chosen]
 
 
-def _get_inputs(call: Seen, columns: dict[str, list[Any]], dimensions: Dimensions, speller: Speller) -> str:
-    twins = call.twins
+def _get_inputs(call: Seen, columns: dict[str, list[Any]], draws: Draws) -> str:
+    twins, dimensions, speller = call.twins, draws.dimensions, draws.speller
     shared = {first: "shared_" + re.sub(r"\W+", "_", first).strip("_") for first in twins.values()}
 
     def drawn(name: str, leaf: Any) -> Any:
         if variable := shared.get(twins.get(name, name)):
             return Code(variable)
         if isinstance(leaf, Tensor):
-            return Code(draw(columns[name], dimensions, speller))
+            return Code(draws.spell(columns[name]))
         return Code(dimensions.spell(tuple(columns[name]))) if type(leaf) is int else leaf
 
     values = {name: speller.spell(value) for name, value in call.map(drawn).arguments.items()}
     lines = [f"    {text.replace(chr(10), chr(10) + '    ')},  # {name}" for name, text in values.items()]
     body = ["return [", *lines, "]"] if len(values) > 1 else [f"return [{''.join(values.values())}]"]
-    body = [f"{variable} = {draw(columns[name], dimensions, speller)}" for name, variable in shared.items()] + body
+    body = [f"{variable} = {draws.spell(columns[name])}" for name, variable in shared.items()] + body
     sizes = [dimensions.size(call) for call in dimensions.listed()]
     text = function("get_inputs", [f"{name}={size}" for name, size in sizes[-1].items()], body)
     return f"{text}\n\n\n{listed('SIZES = [', map(speller.spell, sizes), ']')}" if dimensions.keywords else text

@@ -1,132 +1,103 @@
-"""Spells a random tensor like those that were seen: their shape, layout, dtype and scale, but none of their values."""
+"""Spells a random tensor like those that were seen: their layout, dtype, scale and masks, but none of their values."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from kernelagent.capturing.dimensions import Dimensions
+from kernelagent.capturing.layout import Layout
+from kernelagent.capturing.masks import spell_mask
+from kernelagent.capturing.rounding import towards_zero
+from kernelagent.capturing.scales import sample_of, spell_floats, spell_with_means, times
+from kernelagent.capturing.sentinels import Sentinel, among_floats, among_integers
 from kernelagent.capturing.spelling import Speller
 
-_MASKED = -1e4
-_RANDOM_MASK = '''def random_mask(*shape, share, first):
-    """Random, or a kernel could rely on its pattern. The first column is fixed, so that no row is all masked."""
-    mask = torch.rand(shape) < share
-    mask[..., 0] = first
-    return mask'''
+_MOST_LABELS = 16
 
 
-def draw(tensors: list[Tensor], dimensions: Dimensions, speller: Speller) -> str:
-    """`tensors` are one input in each call."""
-    layout = _Layout(tensors, dimensions)
-    return layout.arranged(_values(tensors, layout.drawn, dimensions, speller))
+@dataclass(frozen=True)
+class Draws:
+    dimensions: Dimensions
+    speller: Speller
+    declared: set[int]
+    """The integers that the module says it ignores."""
+    masks_scores: bool = True
+    """Whether a mask is kept where it lies over other floats than zeros."""
+
+    def spell(self, tensors: list[Tensor]) -> str:
+        """`tensors` are one input in each call."""
+        layout = Layout(tensors, self.dimensions)
+        return layout.arranged(*self._values([layout.unexpanded(tensor) for tensor in tensors], layout))
+
+    def _values(self, tensors: list[Tensor], layout: Layout) -> tuple[str, str]:
+        """The draw, and the in-place changes to it."""
+        dtype, shape = tensors[0].dtype, ", ".join(layout.drawn) or "()"
+        typed = shape if dtype == torch.float32 else f"{shape}, dtype={dtype}"
+        if dtype.is_complex:
+            size = float(sample_of(tensors, torch.complex64).abs().square().mean().sqrt())
+            return f"torch.randn({typed}){times(size)}", ""
+        sample = sample_of(tensors)
+        if dtype.is_floating_point and dtype.itemsize == 1:
+            return f"({spell_floats(sample, shape)}).to({dtype})", ""
+        if not layout.shape:
+            whole = "torch.rand(()) < 0.5" if dtype == torch.bool else None
+            return spell_floats(sample, typed) if dtype.is_floating_point else whole or self._integers(tensors, []), ""
+        if dtype == torch.bool or (sample.any() and all(((each == 0) | (each == 1)).all() for each in tensors)):
+            mask = spell_mask([each != 0 for each in tensors], layout.shape, self.speller, either_way=True)
+            return f"torch.zeros({typed})", f".masked_fill_({mask}, {dtype == torch.bool or 1})"
+        if dtype.is_floating_point and not _are_labels(tensors, sample):
+            return self._floats(tensors, typed, layout)
+        sentinels = among_integers(tensors, self.declared)
+        rest = [each[~mask] for each, mask in zip(tensors, _anywhere(tensors, sentinels), strict=True)]
+        return self._integers(rest, layout.drawn), self._filled(sentinels, layout)
+
+    def _floats(self, tensors: list[Tensor], arguments: str, layout: Layout) -> tuple[str, str]:
+        sentinels = among_floats(tensors)
+        wide = torch.promote_types(tensors[0].dtype, torch.float32)
+        masks = _anywhere(tensors, sentinels)
+        rest = [each.to(wide).masked_fill(mask, torch.nan) for each, mask in zip(tensors, masks, strict=True)]
+        if sentinels and not sample_of(rest).any():
+            return f"torch.zeros({arguments})", self._filled(sentinels, layout)
+        drawn, means = spell_with_means(rest, arguments, layout.shape)
+        return drawn, means + self._filled(sentinels if self.masks_scores else [], layout)
+
+    def _filled(self, sentinels: list[Sentinel], layout: Layout) -> str:
+        return "".join(
+            f".masked_fill_({spell_mask(masks, layout.shape, self.speller)}, {code})" for code, masks in sentinels
+        )
+
+    def _integers(self, tensors: list[Tensor], sizes: list[str]) -> str:
+        filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
+        # From 1 if there was no 0, which a length or a divisor may not be.
+        low, highs = min(1, *(int(each.min()) for each in filled)), [int(each.max()) for each in filled]
+        bound = str(max(_coarse(max(highs) + 1), _coarse(low) + 1))
+        for name, series in self.dimensions.keywords.items():  # Positions and lengths go with a size.
+            if all(size // 2 <= high <= size for high, size in zip(highs, series, strict=True)):
+                bound = f"{name} + 1" if any(map(int.__eq__, highs, series)) else name
+        shape = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
+        dtype = "" if tensors[0].dtype == torch.int64 else f", dtype={tensors[0].dtype}"
+        # Offsets have to rise. Positions need not.
+        rising = len(sizes) == 1 and all(len(each) > 2 and bool((each[1:] >= each[:-1]).all()) for each in tensors)
+        return f"torch.randint({_coarse(low)}, {bound}, {shape}{dtype}){'.sort().values' if rising else ''}"
 
 
-class _Layout:
-    """Any view is drawn in the order of its memory, then sliced, permuted and expanded."""
-
-    def __init__(self, tensors: list[Tensor], dimensions: Dimensions) -> None:
-        self._tensors, self._dimensions = tensors, dimensions
-        # The stride of a dimension of size 1 says nothing.
-        self._clearest = clearest = min(tensors, key=lambda tensor: list(tensor.shape).count(1))
-        self._sizes = [dimensions.spell(series) for series in zip(*(each.shape for each in tensors), strict=True)]
-        self._expanded = [dim for dim, size in enumerate(clearest.shape) if size > 1 and clearest.stride(dim) == 0]
-        self._real = [dim for dim, size in enumerate(clearest.shape) if size > 1 and dim not in self._expanded]
-        by_stride = iter(sorted(self._real, key=clearest.stride().__getitem__, reverse=True))
-        self._order = [next(by_stride) if dim in self._real else dim for dim in range(clearest.dim())]
-        self._real = [dim for dim in self._order if dim in self._real]
-        self._step = clearest.stride(self._real[-1]) if self._real else 1
-        self.drawn = ["1" if dim in self._expanded else self._extent(dim) for dim in self._order]
-        self.drawn += [str(self._step)] if self._step > 1 else []
-
-    def arranged(self, drawn: str) -> str:
-        pairs = zip(self._order, self.drawn, strict=False)
-        cuts = [
-            ":" if dim in self._expanded or extent == self._sizes[dim] else f":{self._sizes[dim]}"
-            for dim, extent in pairs
-        ]
-        cuts += ["0"] if self._step > 1 else []
-        views = f"[{', '.join(cuts)}]" if set(cuts) - {":"} else ""
-        if self._order != sorted(self._order):
-            views += f".permute({', '.join(str(self._order.index(dim)) for dim in sorted(self._order))})"
-        if self._expanded:
-            views += f".expand({', '.join(self._sizes)})"
-        return f"({drawn}){views}" if views and not drawn.endswith(")") else drawn + views
-
-    def _extent(self, dim: int) -> str:
-        """Its size in the tensor that it was sliced from."""
-        if dim not in self._real[1:]:
-            return self._sizes[dim]
-        outer = self._real[self._real.index(dim) - 1]
-        telling = [each for each in self._tensors if each.shape[outer] > 1 and each.shape[dim] > 1 and each.stride(dim)]
-        spare = {each.stride(outer) // each.stride(dim) - each.shape[dim] for each in telling}
-        extents = {each.stride(outer) // each.stride(dim) for each in telling}
-        if min(spare) <= 0:
-            return self._sizes[dim]
-        if len(extents) == 1 and min(extents) >= max(each.shape[dim] for each in self._tensors):
-            return str(min(extents))
-        return f"{self._sizes[dim]} + {min(spare)}"
+def _are_labels(tensors: list[Tensor], sample: Tensor) -> bool:
+    """Floats that are a few small whole numbers, perhaps with one such as -100 among them."""
+    values = sample.unique()
+    few = (
+        1 < len(values) <= min(_MOST_LABELS, len(sample) // 2) and values.abs().min() <= 1 and values.abs().max() < 1e3
+    )
+    return bool(few) and all(each.isfinite().all() and torch.equal(each, each.round()) for each in tensors)
 
 
-def _values(tensors: list[Tensor], sizes: list[str], dimensions: Dimensions, speller: Speller) -> str:
-    dtype, shape = tensors[0].dtype, ", ".join(sizes) or "()"
-    typed = shape if dtype == torch.float32 else f"{shape}, dtype={dtype}"
-    if dtype.is_complex:
-        return f"torch.randn({typed}){_times(float(_sample(tensors, torch.complex64).abs().square().mean().sqrt()))}"
-    sample = _sample(tensors, torch.float64)
-    kinds = set(sample.unique()[:3].tolist())
-    if sizes and dtype.is_floating_point and kinds - {0} and all(kind == 0 or kind <= _MASKED for kind in kinds):
-        fill = f"torch.finfo({dtype}).min" if min(kinds) == torch.finfo(dtype).min else speller.spell(min(kinds))
-        return f"torch.zeros({typed}).masked_fill({_mask(tensors, shape, speller)}, {fill})"
-    if sizes and (dtype == torch.bool or (kinds <= {0, 1} and (1 in kinds))):
-        return _mask(tensors, shape, speller) + ("" if dtype == torch.bool else f".to({dtype})")
-    if dtype == torch.bool:
-        return "torch.rand(()) < 0.5"
-    if not dtype.is_floating_point:
-        return _integers(tensors, sizes, dimensions)
-    if dtype.itemsize == 1:
-        return f"({_floats(sample, shape)}).to({dtype})"
-    return _floats(sample, typed)
+def _anywhere(tensors: list[Tensor], sentinels: list[Sentinel]) -> list[Tensor]:
+    masks = [torch.zeros_like(tensor, dtype=torch.bool) for tensor in tensors]
+    for sentinel in sentinels:
+        masks = [mask | own for mask, own in zip(masks, sentinel.masks, strict=True)]
+    return masks
 
 
-def _floats(sample: Tensor, arguments: str) -> str:
-    sample = sample[sample.isfinite()]
-    if not sample.any():
-        return f"torch.randn({arguments})"
-    mean, spread = float(sample.mean()), float(sample.std(correction=0))
-    if sample.min() >= 0:
-        return f"torch.rand({arguments}){_times(2 * mean)}"
-    shift = f" {'+' if mean > 0 else '-'} {_rounded(abs(mean))}" if abs(mean) > 0.25 * spread > 0 else ""
-    return f"torch.randn({arguments}){_times(spread or abs(mean))}{shift}"
-
-
-def _integers(tensors: list[Tensor], sizes: list[str], dimensions: Dimensions) -> str:
-    filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
-    low, highs = min(0, *(int(each.min()) for each in filled)), [int(each.max()) for each in filled]
-    bound = str(max(highs) + 1)
-    for name, series in dimensions.keywords.items():  # Positions and lengths go with a size.
-        if all(size // 2 <= high <= size for high, size in zip(highs, series, strict=True)):
-            bound = f"{name} + 1" if any(map(int.__eq__, highs, series)) else name
-    shape = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
-    dtype = "" if tensors[0].dtype == torch.int64 else f", dtype={tensors[0].dtype}"
-    # Offsets have to rise. Positions need not, and a kernel should not count on it.
-    rising = len(sizes) == 1 and all(len(each) > 2 and bool((each.diff() >= 0).all()) for each in tensors)
-    return f"torch.randint({low}, {bound}, {shape}{dtype}){'.sort().values' if rising else ''}"
-
-
-def _mask(tensors: list[Tensor], shape: str, speller: Speller) -> str:
-    speller.define(_RANDOM_MASK)
-    share = min(0.9, max(0.1, float((_sample(tensors, torch.float64) != 0).double().mean())))
-    first = float((_sample([tensor[..., :1] for tensor in tensors], torch.float64) != 0).double().mean()) >= 0.5
-    return f"random_mask({shape}, share={share:.1f}, first={first})"
-
-
-def _sample(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
-    # An odd step, so that it does not keep to some of the channels.
-    return torch.cat([tensor.flatten()[:: tensor.numel() >> 18 | 1].cpu().to(dtype) for tensor in tensors])
-
-
-def _times(scale: float) -> str:
-    return "" if 0.9 < scale < 1.1 or not scale else f" * {_rounded(scale)}"
-
-
-def _rounded(value: float) -> str:
-    return f"{float(f'{value:.2g}'):g}"
+def _coarse(end: int) -> int:
+    """The largest token or id is one of the user's values."""
+    return end if abs(end).bit_count() == 1 and abs(end) < 1 << 63 else int(towards_zero(end))

@@ -37,14 +37,36 @@ def verify(source: str, module: nn.Module, calls: list[tuple[dict[str, int], See
                 _compare_inputs(
                     seen._replace(arguments=dict(zip(seen.arguments, task.get_inputs(**size), strict=True))), seen
                 )
-        # On a GPU, an index out of range would leave the user's process unable to use it.
-        if device.type == "cpu" or all(
-            t.is_floating_point() or t.dtype == torch.bool for t in calls[0][1].call().tensors
-        ):
+        if _may_draw(calls[0][1], device):
             with device:
                 drawn = task.get_inputs(**calls[0][0])
             _try_drawn(built, drawn)
     _warn_of_zeros([seen for _, seen in calls])
+
+
+def stays_finite(source: str, call: tuple[dict[str, int], Seen], device: torch.device) -> bool:
+    """Are the outputs that were finite on the user's inputs known to be so on those that the task draws?"""
+    size, seen = call
+    if not _may_draw(seen, device):
+        return False
+    with _loaded(source) as task:
+        built = _model(task, device)
+        with device:
+            drawn = task.get_inputs(**size)
+        wanted = _finite(built.forward(*seen.copy().arguments.values()))
+        try:
+            return wanted <= _finite(built.forward(*drawn))
+        except Exception:  # noqa: BLE001 - the user's module
+            return False
+
+
+def _finite(output: Any) -> set[str]:
+    return {name for name, leaf in leaves(output, "output") if isinstance(leaf, Tensor) and leaf.isfinite().all()}
+
+
+def _may_draw(seen: Seen, device: torch.device) -> bool:
+    """On a GPU, an index out of range would leave the user's process unable to use it."""
+    return device.type == "cpu" or all(t.is_floating_point() or t.dtype == torch.bool for t in seen.call().tensors)
 
 
 @contextmanager
@@ -139,7 +161,7 @@ def _warn_of_zeros(calls: list[Seen]) -> None:
     for name, leaf in calls[0].leaves.items():
         whole = isinstance(leaf, Tensor) and not (leaf.is_floating_point() or leaf.dtype == torch.bool)
         if whole and not any(seen.leaves[name].any() for seen in calls):
-            _log.warning("%s was all zeros, and a kernel may rely on that. If it can be more, edit get_inputs.", name)
+            _log.warning("%s was all zeros, and is timed so. If it can be more, edit get_inputs.", name)
 
 
 class _MarkUnwritten(TorchFunctionMode):

@@ -200,7 +200,7 @@ def test_sizes_layouts_and_scales_carry_over_to_a_size_that_was_not_seen(noteboo
     assert outline(drawn) == outline(list(example(3, 77).values()))
     x, extra, _, mask, added, positions, _ = drawn
     assert 17 < x.std() < 23 and extra[0].min() >= 0 and 38 < positions.max() < 77
-    assert mask.triu(1).any() and mask.any(-1).all()
+    assert torch.equal(mask, example(3, 77)["mask"])
     assert set(added.unique().tolist()) == {0, -torch.inf}
 
 
