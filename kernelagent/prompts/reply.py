@@ -18,6 +18,9 @@ _BUILDS = re.compile(r"\bload_inline[ \t]*+\(")
 _CODE_STARTS = re.compile(r"^(?:import \w|from [\w.]++ import |class \w++[(:]|def \w++\(|\w++ = )", re.MULTILINE)
 _SENTENCE = re.compile(r"[A-Z][a-z']*+,? [\w`]")
 _LIST_ITEM = re.compile(r"[-*|#]|[0-9]++[.)]")
+# Text copied from a web page has these in place of spaces, or between them. Neither Python nor a compiler takes them.
+_ODD_SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
+_NO_WIDTH = re.compile("[\u200b\u2060\ufeff]")
 
 
 class Answer(BaseModel):
@@ -37,7 +40,7 @@ def read_reply(text: str, cut_off: bool = False) -> Answer:
     """The answer in a reply. `cut_off` is the server's word; without it, the text may still show as much."""
     if len(text) > MAX_REPLY_CHARACTERS:
         return Answer(text="", problem=f"The reply is longer than the limit of {MAX_REPLY_CHARACTERS:,} characters.")
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    text = _ODD_SPACES.sub(" ", _NO_WIDTH.sub("", text)).replace("\r\n", "\n")
     answer = after_reasoning(text)
     reasoned = answer is not None
     text = (text if answer is None else answer).strip("\n").rstrip()

@@ -36,6 +36,8 @@ ANSWERS = {
     "last fence forgotten": f"```python\n{CODE}",
     "begun again": f"```python\nimport torch\nx = (\n{fenced(CODE)}",
     "CRLF and BOM": "\ufeff" + fenced(CODE).replace("\n", "\r\n"),
+    "no-break spaces": fenced(CODE).replace("  ", "\u00a0 ").replace(" * ", "\u202f*\u200b\u00a0"),
+    "no-break spaces in a list": "1. The file:\n" + textwrap.indent(fenced(CODE), "    ").replace("  ", "\u00a0" * 2),
     "no opening tag": f"stray\n{fenced(DRAFT)}{MUSING}</think>\n{fenced(CODE)}",
     "tags on one line": f"<think>hmm</think>{fenced(CODE)}",
     "fence left open in reasoning": f"```python\n{DRAFT}Let's go.</think>\n{fenced(CODE)}",
