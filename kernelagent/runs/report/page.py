@@ -1,6 +1,5 @@
 """Fills the page's template and writes it."""
 
-import difflib
 import os
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from kernelagent.runs import figures, wording
 from kernelagent.runs.folder import Folder
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.report import chart, tables
+from kernelagent.runs.report.diff import unified_diff
 from kernelagent.sandbox.profiling.floor import share_of_floor
 
 DEFAULT_NAME = "report.html"
@@ -80,4 +80,4 @@ def _diff(run: Run, attempt: Attempt) -> list[str]:
     parent = next((other for other in run.attempts if other.id == attempt.parent), None)
     if not (parent and parent.code and attempt.code):
         return []
-    return list(difflib.unified_diff(parent.code.splitlines(), attempt.code.splitlines(), lineterm=""))[2:]
+    return unified_diff(parent.code.splitlines(), attempt.code.splitlines())
