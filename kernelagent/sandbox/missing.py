@@ -26,7 +26,7 @@ def _advice(error: BaseException) -> str | None:
         if name.endswith(DATA_SUFFIXES):
             return (
                 f"To read {name} in the sandbox, put it beside the task, and name it in the task's own file: "
-                f'Path(__file__).parent / "{name}".'
+                f'Path(__file__).parent / "{name}". A link that leads out of the folder is not followed: copy the file.'
             )
         return f"The sandbox cannot read {name}. Give a checkpoint with --weights, and real inputs with --inputs."
     return None

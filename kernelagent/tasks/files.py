@@ -28,6 +28,13 @@ def read_source(path: Path) -> str:
 
 def read_task(path: Path) -> Task:
     """The task at `path`, with the modules beside it that it imports, directly or not, and the data that it names."""
+    source, helpers = read_source(path), _helpers(path)
+    if path.is_symlink():  # Python looks beside the file that the link leads to.
+        helpers = _helpers(path.resolve()) | helpers
+    return Task(filename=path.name, source=source, helpers=helpers)
+
+
+def _helpers(path: Path) -> dict[str, str]:
     sources: dict[Path, str] = {}
     waiting = [path]
     while waiting:
@@ -40,8 +47,7 @@ def read_task(path: Path) -> Task:
         waiting += _imported_files(_parse(sources[file], file), file, path.parent)
     source = sources.pop(path)
     sources |= {file: _read_data(file) for file in _named_data(_parse(source, path), path.parent)}
-    helpers = {file.relative_to(path.parent).as_posix(): text for file, text in sorted(sources.items())}
-    return Task(filename=path.name, source=source, helpers=helpers)
+    return {file.relative_to(path.parent).as_posix(): text for file, text in sorted(sources.items())}
 
 
 def imported_modules(task: Task) -> set[str]:
@@ -63,12 +69,14 @@ def _named_data(tree: ast.Module, root: Path) -> Iterator[Path]:
     statements = [each for each in tree.body if not (isinstance(each, ast.If) and "__name__" in ast.dump(each.test))]
     for node in (node for statement in statements for node in ast.walk(statement)):
         name = Path(_spelt_path(node) or ".")
-        if name.suffix not in DATA_SUFFIXES or name.is_absolute() or any(part[0] == "." for part in name.parts):
-            continue
-        with suppress(OSError):  # Not every string can be a path.
+        with suppress(OSError, ValueError):  # Not every string can be a path, and a link may lead out of the folder.
             file = root / name
-            if file.is_file() and file.resolve() == root.resolve() / name:
+            if _is_data(name) and file.is_file() and _is_data(file.resolve().relative_to(root.resolve())):
                 yield file
+
+
+def _is_data(name: Path) -> bool:
+    return name.suffix in DATA_SUFFIXES and not name.is_absolute() and all(part[0] != "." for part in name.parts)
 
 
 def _spelt_path(node: ast.AST) -> str:
@@ -120,5 +128,19 @@ def _imported_files(tree: ast.Module, importer: Path, root: Path) -> Iterator[Pa
 
 def _files_of(module: str, folder: Path) -> Iterator[Path]:
     for part in filter(None, module.split(".")):
-        yield from (file for file in (folder / f"{part}.py", folder / part / "__init__.py") if file.is_file())
+        for file in (folder / part, folder / f"{part}.py", folder / part / "__init__.py"):
+            if file.is_symlink() and not file.exists():
+                raise TaskError(f"{file} is a link to {file.readlink().name}, which does not exist.")
+            if file.suffix == ".py" and file.is_file():
+                yield _require_python(file)
         folder /= part
+
+
+def _require_python(helper: Path) -> Path:
+    """A file of keys, such as `.env`, parses as Python too."""
+    if (target := helper.resolve()).suffix != ".py":
+        raise TaskError(
+            f"{helper} is a link to {target.name}, which is no .py file. A task's helpers are stored with the run and "
+            "shown to the LLM. If that is meant, put a copy in place of the link."
+        )
+    return helper
