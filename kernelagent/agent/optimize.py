@@ -17,7 +17,7 @@ from kernelagent.agent.steering import combined
 from kernelagent.agent.strategy import spent_budget
 from kernelagent.errors import KernelAgentError, UsageError
 from kernelagent.runs import wording
-from kernelagent.runs.catalog import new_folder
+from kernelagent.runs.catalog import enlist, new_folder
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.record import Budget, Header, Run, Steering
 from kernelagent.runs.store import Store, create_run, open_run, require_vacant
@@ -48,6 +48,7 @@ def optimize(
         bench = prepare(evaluator, task, observer)
         header = new_header(task, settings, endpoint, budget, steering)
         with create_run(run_dir or new_folder(task), header, task, bench) as store:
+            enlist(store.run.folder, observer.note)
             return _search(store, llm, evaluator, target, author, observer)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
@@ -22,19 +23,34 @@ def new_folder(task: Task) -> Path:
 
 def new_folder_named(name: str) -> Path:
     """Creates a folder under `./runs` that no other process has taken."""
-    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     try:
-        RUNS.mkdir(exist_ok=True)
-        for count in itertools.count(1):
-            folder = RUNS / (stem if count == 1 else f"{stem}-{count}")
-            try:
-                folder.mkdir()
-            except FileExistsError:
-                continue
-            break
+        return _new_entry(f"{name}-{datetime.now():%Y%m%d-%H%M%S}", Path.mkdir)
     except OSError as error:
         raise MachineError(f"Cannot create a run in ./{RUNS}: {error.strerror}. Name a place with --run-dir.") from None
-    return folder
+
+
+def enlist(folder: Path, note: Callable[[str], None]) -> None:
+    """Links a run or a batch that is stored elsewhere into `./runs`, so that it is found like any other."""
+    real, runs = Path(os.path.realpath(folder)), Path(os.path.realpath(RUNS))
+    if runs.is_relative_to(real) or any(os.path.realpath(entry) == str(real) for entry in RUNS.glob("*")):
+        return
+    target = real if folder.is_absolute() else os.path.relpath(real, runs)
+    try:
+        _new_entry(real.name, lambda link: link.symlink_to(target))
+    except OSError as error:
+        note(f"Cannot link {folder} into ./{RUNS}: {error.strerror}. So `latest` will not find it; give its path.")
+
+
+def _new_entry(stem: str, create: Callable[[Path], None]) -> Path:
+    RUNS.mkdir(exist_ok=True)
+    for count in itertools.count(1):
+        entry = RUNS / (stem if count == 1 else f"{stem}-{count}")
+        try:
+            create(entry)
+        except FileExistsError:
+            continue
+        break
+    return entry
 
 
 def stored_runs() -> list[Path]:

@@ -24,7 +24,7 @@ from kernelagent.runs.batch.record import Batch, BatchStop, Limits, Manifest
 from kernelagent.runs.batch.result import BatchResult, batch_result
 from kernelagent.runs.batch.store import BatchStore, create_batch, entries_for, open_batch, require_vacant
 from kernelagent.runs.batch.table import SUMMARY, render_table
-from kernelagent.runs.catalog import new_folder_named
+from kernelagent.runs.catalog import enlist, new_folder_named
 from kernelagent.runs.folder import Folder
 from kernelagent.runs.record import Steering
 from kernelagent.runs.store import open_run
@@ -64,6 +64,7 @@ def optimize_batch(
             tasks=entries_for(found),
         )
         store = stack.enter_context(create_batch(run_dir or new_folder_named("batch"), manifest, found))
+        enlist(store.batch.folder, observer.note)
         with _resumable(store.batch, target, author):
             entries = [entry for entry in manifest.tasks if not entry.error]
             observer.batch_started(store.batch, len(entries))
