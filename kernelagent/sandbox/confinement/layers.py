@@ -22,7 +22,7 @@ class Layer(BaseModel):
 
 def confine(policy: Policy, scratch: Path, *, required: bool) -> None:
     """Call it before any thread is started. Unless `required`, a layer that the kernel lacks is left out."""
-    from kernelagent.sandbox.confinement import landlock, linux, paths, seccomp
+    from kernelagent.sandbox.confinement import landlock, linux, paths, renaming, seccomp
 
     for apply in (
         linux.give_up_privileges,
@@ -31,6 +31,8 @@ def confine(policy: Policy, scratch: Path, *, required: bool) -> None:
     ):
         with suppress(*() if required else (OSError,)):
             apply()
+    if landlock.abi() == 1:
+        renaming.copy_between_folders()
 
 
 @cache
