@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from kernelagent.errors import UsageError
+from kernelagent.sandbox.build.toolchain import find_toolchain
 from kernelagent.sandbox.confinement import paths
 from kernelagent.sandbox.confinement.landlock import LIST
 from kernelagent.sandbox.confinement.policy import Policy
@@ -27,10 +28,10 @@ def _located(given: Path | None, option: str) -> Path | None:
         raise UsageError(f"{option} takes a file, and {given} is a folder. Of a sharded checkpoint, pass one shard.")
     if not path.is_file() or not os.access(path, os.R_OK):
         raise UsageError(f"{option}: {given} does not exist, or is no file that you can read.")
-    for folder, access in paths.rules(Policy(), Path(os.devnull)):
+    for folder, access in paths.rules(Policy(read=find_toolchain().readable), Path(os.devnull)):
         if access != LIST and path.is_relative_to(folder.resolve()):
             raise UsageError(
-                f"{option}: {given} lies in {folder}, which candidates may read as part of the system or of a Python "
-                "package. Copy it to another folder, so that it stays private."
+                f"{option}: {given} lies in {folder}, which candidates may read as part of the system, a compiler or a "
+                "Python package. Copy it to another folder, so that it stays private."
             )
     return path

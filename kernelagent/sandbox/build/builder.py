@@ -22,7 +22,8 @@ from kernelagent.sandbox.build.job import HEADER, INCLUDE, LIBRARY, Compiled, He
 from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built, Method
 from kernelagent.sandbox.build.tokens import Unsupported
 from kernelagent.sandbox.build.toolchain import Toolchain, find_toolchain
-from kernelagent.sandbox.confinement.policy import GIB, Policy, host_memory
+from kernelagent.sandbox.confinement.cgroups import host_cores, host_memory
+from kernelagent.sandbox.confinement.policy import GIB, Policy
 from kernelagent.sandbox.processes.channel import ChannelClosed
 from kernelagent.sandbox.processes.warm import Child, Warm
 
@@ -38,7 +39,7 @@ class Builder:
         """`capability` is like "9.0", or None on the CPU. `limit` is in seconds, for one build."""
         self._warm, self._capability, self._limit = warm, capability, limit
         self._libraries, self._headers = Cache(cache / "builds", GIB), Cache(cache / "headers", 2 * GIB)
-        self._slots = threading.Semaphore(max(1, min(len(os.sched_getaffinity(0)), host_memory() // (4 * GIB))))
+        self._slots = threading.Semaphore(max(1, min(host_cores(), host_memory() // (4 * GIB))))
 
     @functools.cached_property
     def toolchain(self) -> Toolchain:
@@ -115,7 +116,7 @@ class Builder:
     @contextmanager
     def _compiler(self, readable: list[Path]) -> Iterator[Child]:
         tools = self.toolchain
-        programs = [path for path in (tools.cuda_home, tools.ninja, tools.cxx) if path]
+        programs = [*tools.readable, *([tools.ninja] if tools.ninja else [])]
         # Only for a GPU do builds run while other candidates are timed.
         policy = Policy(read=[*readable, *programs], background=self._capability is not None)
         with self._slots, self._warm.spawn(_COMPILER, policy) as child:

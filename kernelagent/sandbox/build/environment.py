@@ -8,7 +8,7 @@ from kernelagent.sandbox.build.toolchain import Toolchain
 
 
 def enter(toolchain: Toolchain, capability: str | None) -> None:
-    programs = [program.parent for program in (toolchain.ninja, toolchain.cxx) if program]
+    programs = [program.parent for program in (toolchain.ninja, toolchain.cxx, *toolchain.binutils.values()) if program]
     os.environ.update(
         PATH=_joined([*programs, *os.get_exec_path()]),
         CXX=str(toolchain.cxx),

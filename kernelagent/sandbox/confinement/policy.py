@@ -1,21 +1,13 @@
 """What one confined process is allowed."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
+from kernelagent.sandbox.confinement.cgroups import host_memory as host_memory
+
 GIB = 1 << 30
-
-
-def host_memory() -> int:
-    """The machine's memory, or the container's if that is less."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            sizes.append(int(Path(limit).read_text()))
-    return min(sizes)
 
 
 class Limits(BaseModel):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from kernelagent.errors import MachineError
+from kernelagent.sandbox.build.toolchain import newer_runtime
 from kernelagent.sandbox.confinement.packages import imported_in_turn
 from kernelagent.sandbox.confinement.policy import Policy
 from kernelagent.sandbox.processes.channel import Channel, ChannelClosed, readable
@@ -181,7 +182,10 @@ def _environment(gpu: str | None) -> dict[str, str]:
     path = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
     if (home := Path(__file__).parents[3]).name not in ("site-packages", "dist-packages"):
         path.append(home)
-    return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+    variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    if runtime := newer_runtime():
+        variables["LD_PRELOAD"] = str(runtime)  # A process has one libstdc++, and torch would bring the older.
+    return variables | {
         "PYTHONPATH": ":".join(map(str, path)),
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONUNBUFFERED": "1",
