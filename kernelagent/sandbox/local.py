@@ -1,6 +1,5 @@
 """The evaluator for one device of this machine."""
 
-import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, suppress
@@ -13,6 +12,7 @@ from kernelagent.sandbox import devices, sanitizer, user_paths
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.candidate_builds import MAX_BUILDS, CandidateBuilds
 from kernelagent.sandbox.confinement import layers
+from kernelagent.sandbox.confinement.cgroups import host_cores
 from kernelagent.sandbox.confinement.policy import GIB, Limits, Policy, host_memory
 from kernelagent.sandbox.evaluator import Machine, Preparation, Stage
 from kernelagent.sandbox.harness.protocol import Failed, Job, Judge, Kind, NeedsBuild, Ruling
@@ -75,7 +75,7 @@ class LocalEvaluator:
     @property
     def slots(self) -> int:
         """On the CPU, one candidate's compiler would disturb another's clock."""
-        return max(2, len(os.sched_getaffinity(0)) // (2 * self._sharing)) if self._gpu else 1
+        return max(2, host_cores() // (2 * self._sharing)) if self._gpu else 1
 
     @property
     def devices(self) -> int:
@@ -221,9 +221,7 @@ class LocalEvaluator:
 
     @property
     def _toolkit(self) -> list[Path]:
-        home = self._builder.toolchain.cuda_home
-        # A toolkit in /usr is readable as part of the system, without /usr/src.
-        return [home] if home and home != Path("/usr") else []
+        return self._builder.toolchain.readable
 
     def _lease(self) -> AbstractContextManager[None]:
         return lease(self._gpu.uuid if self._gpu else "cpu", self._closed)
