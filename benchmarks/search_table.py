@@ -46,7 +46,12 @@ def told(verdict: Verdict | None) -> str:
 def facts(run: Run | None) -> list[str]:
     if not (winner := best(run)):
         return ["-"] * 5 + [str(len(run.answered) if run else 0)]
-    times = winner.timing.eager_ms, winner.timing.compile_ms, run.preparation.tf32_ms, winner.time_ms
+    times = (
+        winner.timing.eager_ms,
+        winner.timing.compile_ms,
+        run.preparation.baselines_ms.get("eager+tf32"),
+        winner.time_ms,
+    )
     share = share_of_floor(run.preparation, winner)
     return [*(f"{ms:.3g}" if ms else "-" for ms in times), f"{share:.0%}" if share else "-", str(len(run.answered))]
 

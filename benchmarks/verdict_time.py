@@ -1,6 +1,8 @@
 """Source to timed verdict: kernelagent against a fresh process with stock `load_inline`, in one run.
 
 python benchmarks/verdict_time.py [--device cuda] [--candidates 5]
+
+The candidates are judged as a search judges them: against every baseline, and in turns with the leader.
 """
 
 import argparse
@@ -15,7 +17,7 @@ from pathlib import Path
 from workloads import epilogue_candidate, matmul_task
 
 from kernelagent.sandbox.build.toolchain import find_toolchain
-from kernelagent.sandbox.evaluator import new_seed
+from kernelagent.sandbox.evaluator import Rival, new_seed
 from kernelagent.sandbox.local import LocalEvaluator
 from kernelagent.sandbox.settings import JudgeSettings
 from kernelagent.tasks.task import Task
@@ -57,20 +59,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["KERNELAGENT_CACHE"] = f"{folder}/cache"
         start = time.monotonic()
-        with LocalEvaluator(options.device, JudgeSettings()) as evaluator:
+        with LocalEvaluator(options.device, JudgeSettings(baseline="best")) as evaluator:
             kind = evaluator.machine.kind
             print(f"{evaluator.machine.name}, torch {evaluator.machine.torch}")
             print(f"once per command, starting up: {time.monotonic() - start:.1f} s")
             task = Task(filename="task.py", source=matmul_task(kind))
             evaluator.prepare(task)
             print(f"once per task, with torch.compile: ready at {time.monotonic() - start:.1f} s")
-            seconds = []
+            evaluator.autotune(task)
+            print(f"once per task, while the LLM thinks: max-autotune ready at {time.monotonic() - start:.1f} s")
+            seconds, rival = [], None
             for number in range(options.candidates + 1):
                 begun = time.monotonic()
-                verdict = evaluator.evaluate(task, epilogue_candidate(kind, number), new_seed())
+                source = epilogue_candidate(kind, number)
+                verdict = evaluator.evaluate(task, source, new_seed(), quick=True, rival=rival)
                 assert verdict.status == "ok", verdict.message
                 if number == 0:
-                    print(f"once per machine, the headers: first verdict at {time.monotonic() - start:.1f} s")
+                    rival = Rival(source=source, verdict=verdict)
                 else:
                     seconds.append(time.monotonic() - begun)
         ours = statistics.median(seconds)

@@ -20,13 +20,15 @@ def get_init_inputs():
 """
 _CUDA = """
 #include <torch/extension.h>
+#include <c10/cuda/CUDAStream.h>
 __global__ void clip_and_scale(const float* x, float* y, long n) {
     for (long i = blockIdx.x * (long)blockDim.x + threadIdx.x; i < n; i += (long)gridDim.x * blockDim.x)
         y[i] = fmaxf(x[i], 0.f) * 0.25f;
 }
 torch::Tensor finish(torch::Tensor x) {
     auto y = torch::empty_like(x);
-    clip_and_scale<<<4096 + NUMBER, 256>>>(x.data_ptr<float>(), y.data_ptr<float>(), x.numel());
+    clip_and_scale<<<4096 + NUMBER, 256, 0, c10::cuda::getCurrentCUDAStream()>>>(
+        x.data_ptr<float>(), y.data_ptr<float>(), x.numel());
     return y;
 }
 """

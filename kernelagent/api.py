@@ -22,7 +22,8 @@ from kernelagent.runs import wording
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.record import Attempt, Budget, Run
 from kernelagent.runs.result import Result, result_of
-from kernelagent.sandbox.settings import Baseline, Dtype, JudgeSettings, Mode, Precision
+from kernelagent.sandbox.baselines import Level
+from kernelagent.sandbox.settings import Dtype, JudgeSettings, Mode, Precision
 from kernelagent.sandbox.verdict import Verdict
 
 __all__ = ["KernelAgentError", "Result", "Verdict", "check", "optimize"]
@@ -37,7 +38,7 @@ class CheckOptions(TypedDict, total=False):
     precision: Precision
     mode: Mode
     dtype: Dtype | None
-    baseline: Baseline
+    baseline: Level
     timeout: float | None
     weights: File | None
     weights_prefix: str
@@ -86,7 +87,7 @@ def optimize(task: File, *, dry_run: bool = False, **options: Unpack[OptimizeOpt
         [Path(start_from)] if isinstance(start_from, str | PathLike) else [*map(Path, start_from)],
         _path(options.get("templates")),
     )
-    terms = (Path(task), *_judging(options), author, budget)
+    terms = (Path(task), *_judging({"baseline": "best", **options}), author, budget)
     if dry_run:
         return dry.dry_run(*terms, _Logged(), steering)
     return result_of(optimizing.optimize(*terms, _path(options.get("run_dir")), _Logged(), steering))

@@ -102,7 +102,9 @@ _serial = itertools.count()
 
 
 def correct(speedup=2.0):
-    timing = Timing(baseline="eager", speedup=speedup, low=speedup - 0.01, high=speedup + 0.01, eager_ms=1, rounds=20)
+    timing = Timing(
+        baseline="eager", speedup=speedup, low=speedup - 0.01, high=speedup + 0.01, baselines_ms={"eager": 1}, rounds=20
+    )
     accuracy = Accuracy(error=2e-7, allowed=5e-5, truth="float64")
     return Verdict(status="ok", message="", time_ms=1 / speedup, timing=timing, accuracy=accuracy)
 

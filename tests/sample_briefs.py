@@ -47,8 +47,7 @@ def brief(*operators, machine=GPU, settings=None, dtype="float32", known=None, *
     preparation = {
         "outputs": [Value(name="output", dtype=dtype, shape=[64, 64])],
         "variants": ["own", "outliers", "large", "signed_small"],
-        "eager_ms": 4,
-        "compile_ms": 3.5,
+        "baselines_ms": {"eager": 4, "compile": 3.5},
         "profile": profile(*operators, rates=CPU_RATES if machine is CPU else RATES) if operators else None,
     }
     return Brief(
@@ -60,7 +59,7 @@ def brief(*operators, machine=GPU, settings=None, dtype="float32", known=None, *
 
 
 def timing(speedup):
-    return Timing(baseline="eager", speedup=speedup, low=speedup, high=speedup, eager_ms=4, rounds=20)
+    return Timing(baseline="eager", speedup=speedup, low=speedup, high=speedup, baselines_ms={"eager": 4}, rounds=20)
 
 
 def tried(number, outcome, verdict=None, **more):

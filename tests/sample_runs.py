@@ -127,7 +127,9 @@ def bench(kind="cpu", **learnt):
     gpu = {"capability": "9.0", "cuda": "13.0"} if kind == "cuda" else {}
     machine = Machine(kind=kind, name="Sample", memory_bytes=80 << 30, cores=4, torch="2", python="3", **gpu)
     inputs = [Value(name="inputs[0]", dtype="float32", shape=[64, 64], strides=[64, 1])]
-    return Bench(machine=machine, preparation=Preparation(**{"eager_ms": 2.0, "inputs": inputs} | learnt))
+    return Bench(
+        machine=machine, preparation=Preparation(**{"baselines_ms": {"eager": 2.0}, "inputs": inputs} | learnt)
+    )
 
 
 def with_floor(kind="cuda"):
@@ -142,7 +144,7 @@ def verdict(outcome, message="the message", spread=0.02):
     if isinstance(outcome, str):
         return Verdict(status=outcome, message=message)
     low, high = outcome - spread, outcome + spread
-    timing = Timing(baseline="eager", speedup=outcome, low=low, high=high, eager_ms=2.0, rounds=20)
+    timing = Timing(baseline="eager", speedup=outcome, low=low, high=high, baselines_ms={"eager": 2.0}, rounds=20)
     return Verdict(status="ok", message=message, time_ms=2 / outcome, speedup=Speedup(eager=outcome), timing=timing)
 
 

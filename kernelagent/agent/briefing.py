@@ -28,8 +28,8 @@ def store_traces(store: Store, plans: list[Plan], evaluator: Evaluator, observer
     """Those that the round's requests will tell of."""
     run = store.run
     if run.bench.trace is None:
-        observer.stage("Tracing the reference's kernels")
-        store.save_reference_trace(evaluator.trace(run.task))
+        observer.stage("Tracing the best baseline's kernels")
+        store.save_bench(run.bench.model_copy(update={"trace": evaluator.trace(run.task)}))
     for parent in [run.attempt(plan.parent) for plan in plans if plan.goal == "improve" and plan.parent]:
         if parent.trace is None:
             observer.stage(f"Attempt {parent.id}: tracing its kernels")

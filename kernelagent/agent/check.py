@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from kernelagent.agent.baselines import autotune
 from kernelagent.agent.evaluators import open_evaluator, prepare
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Target
@@ -27,6 +28,7 @@ def check(
     verdicts = []
     with open_evaluator(target, settings, observer) as evaluator:
         prepare(evaluator, task, observer)
+        autotune(evaluator, task, settings, observer)
 
         def judge(candidate: Path, source: str) -> Verdict:
             verdict = evaluator.evaluate(

@@ -66,6 +66,11 @@ def export(
     warnings = cautions(run, recorded) + gaps
     if verdict.timing and verdict.timing.low <= 1 and recorded.timing and recorded.timing.low > 1:
         warnings.append(f"In its check the export was no faster than PyTorch: {wording.speedup(verdict.timing)}.")
+    if recorded.fastest_ms != recorded.time_ms and recorded.graph_ms and not verdict.graph_ms:
+        warnings.append(
+            f"The search timed it as a replayed CUDA graph ({wording.milliseconds(recorded.graph_ms)}). The export "
+            "cannot be captured in one, so its own figure is that of a plain call."
+        )
     if here.machine.name != run.machine.name:
         warnings.append(f"The run was measured on {run.machine.name}, and the export checked on {here.machine.name}.")
     verdict = verdict.model_copy(update={"candidate": str(output)})
@@ -104,7 +109,7 @@ def _bench(run: Run, evaluator: Evaluator) -> Bench:
             f"This run's candidates are for {run.machine.kind}, and an export is checked before it is written. "
             f"Export it with --device {run.machine.kind}, on a machine that has one."
         )
-    preparation = evaluator.prepare(run.task)
+    preparation = evaluator.autotune(run.task)
     if preparation.refusal:
         raise TaskError(preparation.refusal)
     return Bench(machine=evaluator.machine_for(run.task), preparation=preparation)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kernelagent.agent.sameness import fingerprint
-from kernelagent.runs.record import Attempt, Run, fastest
+from kernelagent.runs.record import Attempt, Run, best_of
 
 
 @dataclass(eq=False)
@@ -13,8 +13,14 @@ class Idea:
     best: Attempt | None
 
     @property
+    def speed(self) -> float:
+        return speed(self.best)
+
+    @property
     def speedup(self) -> float:
-        return speedup(self.best)
+        """Over the best baseline; 0 if it has never been correct."""
+        timing = self.best.result.timing if self.best and self.best.result else None
+        return timing.speedup if timing else 0
 
     @property
     def is_untouched_gift(self) -> bool:
@@ -30,7 +36,7 @@ class Idea:
     def broken(self) -> list[Attempt]:
         """The failures that nothing has followed, and that no better version has overtaken. Fewest repairs first."""
         followed = {attempt.parent for attempt in self.attempts}
-        failures = [each for each in self.attempts if not (each.id in followed or speedup(each) or each.constants)]
+        failures = [each for each in self.attempts if not (each.id in followed or each.is_correct or each.constants)]
         current = [each for each in failures if self._chain(each)[-1].parent == (self.best.id if self.best else None)]
         return sorted(current, key=lambda each: (self.repairs(each), not is_slip(each)))
 
@@ -42,7 +48,7 @@ class Idea:
         """It and the failures before it, back to the last correct version."""
         chain = [failure]
         for attempt in reversed(self.attempts):
-            if attempt.id == chain[-1].parent and not speedup(attempt):
+            if attempt.id == chain[-1].parent and not attempt.is_correct:
                 chain.append(attempt)
         return chain
 
@@ -59,21 +65,16 @@ def ideas_of(run: Run) -> list[Idea]:
             roots[attempt.id] = roots.get(attempt.parent, attempt.id)
             members.setdefault(roots[attempt.id], []).append(attempt)
         seen.add(fingerprint(attempt.code))
-    ideas = [Idea(each, best if any(one is best for one in each) else _best_of(each)) for each in members.values()]
-    return sorted(ideas, key=lambda idea: (idea.best is not best, -idea.speedup))
+    ideas = [Idea(each, best if any(one is best for one in each) else best_of(each)) for each in members.values()]
+    return sorted(ideas, key=lambda idea: (idea.best is not best, -idea.speed))
 
 
-def speedup(attempt: Attempt | None) -> float:
-    """0 if it is not correct."""
-    verdict = attempt.result if attempt else None
-    return verdict.timing.speedup if verdict and verdict.status == "ok" and verdict.timing else 0
+def speed(attempt: Attempt | None) -> float:
+    """Calls a millisecond, by its own time; 0 if it is not correct."""
+    time_ms = attempt.result.fastest_ms if attempt and attempt.result else None
+    return 1 / time_ms if time_ms else 0
 
 
 def is_slip(attempt: Attempt) -> bool:
     """A compiler says just what is wrong, so these are the failures most often repaired."""
     return attempt.result is not None and attempt.result.status == "build_error"
-
-
-def _best_of(attempts: list[Attempt]) -> Attempt | None:
-    winner = fastest(attempt.result for attempt in attempts if attempt.result)
-    return next((attempt for attempt in attempts if winner and attempt.result is winner), None)

@@ -4,17 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from kernelagent.agent.baselines import autotune_run
 from kernelagent.agent.constants import with_values
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.sameness import fingerprint
 from kernelagent.agent.threads import side_by_side
 from kernelagent.errors import MachineError
 from kernelagent.prompts.reply import read_reply
-from kernelagent.runs import wording
-from kernelagent.runs.record import Attempt, Plan, Run
+from kernelagent.runs import ranking, wording
+from kernelagent.runs.record import Attempt, Plan, Run, entries
 from kernelagent.runs.store import Store
-from kernelagent.sandbox.evaluator import Evaluator, Stage, new_seed
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.sandbox.evaluator import Evaluator, Rival, new_seed
+from kernelagent.sandbox.verdict import Match, Verdict
 
 
 class Case(NamedTuple):
@@ -38,7 +39,7 @@ def judge_waiting(store: Store, evaluator: Evaluator, observer: Observer) -> Non
         store.save_verdict(attempt, verdict)
         observer.judged(attempt)
 
-    cases = []
+    cases, has_replies = [], False
     for attempt in [attempt for attempt in store.run.arrived if not attempt.judged]:
         if attempt.reply:
             answer = read_reply(attempt.reply.text, attempt.reply.cut_off)
@@ -46,12 +47,18 @@ def judge_waiting(store: Store, evaluator: Evaluator, observer: Observer) -> Non
                 save(attempt, Verdict(status="no_code", message=answer.problem or ""))
                 continue
             store.save_code(attempt, answer.code)
+            has_replies = True
         cases.append(Case(f"Attempt {attempt.id}", attempt.code or "", partial(save, attempt)))
-    judge(store.run, cases, evaluator, observer)
+    if has_replies:  # The user's own candidates come before the first request, which does not wait for this.
+        autotune_run(store, evaluator, observer)
+    step = judged_at_once(evaluator)
+    for start in range(0, len(cases), step):
+        judge(store.run, cases[start : start + step], store.run.best, evaluator, observer)
+    hold_matches(store, evaluator, observer)
 
 
-def judge(run: Run, cases: Sequence[Case], evaluator: Evaluator, observer: Observer) -> None:
-    """New code is judged side by side. The rest then gets the verdict that its twin has."""
+def judge(run: Run, cases: Sequence[Case], rival: Attempt | None, evaluator: Evaluator, observer: Observer) -> None:
+    """New code is judged side by side, each in turns with the `rival`. The rest gets the verdict of its twin."""
     known = _known_verdicts(run)
     new: dict[str, Case] = {}
     for case in cases:
@@ -65,7 +72,7 @@ def judge(run: Run, cases: Sequence[Case], evaluator: Evaluator, observer: Obser
             faults.append(_our_fault(case.label, verdict))
 
     def evaluate(case: Case) -> Verdict:
-        return evaluator.evaluate(run.task, case.code, new_seed(), quick=True, on_stage=_teller(case.label, observer))
+        return _evaluate(run, case.label, case.code, evaluator, observer, rival=rival, quick=True)
 
     side_by_side(evaluate, new.values(), judged_at_once(evaluator), save)
     if faults:
@@ -81,31 +88,70 @@ def judged_at_once(evaluator: Evaluator) -> int:
     return max(1, evaluator.slots // max(1, evaluator.devices))
 
 
-def recheck_winner(store: Store, evaluator: Evaluator, observer: Observer) -> None:
-    """The best of many measurements is partly luck, so a fresh one is reported. That may change the winner."""
+def hold_matches(store: Store, evaluator: Evaluator, observer: Observer) -> None:
+    """Between those that have not met, as when two were judged side by side."""
     run = store.run
-    while (best := run.best) and best.code and not best.recheck:
-        twins = [each for each in run.attempts if each.code and fingerprint(each.code) == fingerprint(best.code)]
-        verdict = next((twin.recheck for twin in twins if twin.recheck), None) or judge_again(
-            run, f"Attempt {best.id}", best.code, evaluator, observer, sanitize=True
-        )
-        for twin in twins:
-            store.save_recheck(twin, verdict)
-        observer.judged(best)
+    while due := ranking.match_due(entries(run.attempts)):
+        challenger, leader = map(run.attempt, due)
+        assert challenger.verdict and challenger.code and leader.code
+        matches = [Match(against=leader.id, speedup=1, low=1, high=1)]
+        if fingerprint(challenger.code) != fingerprint(leader.code):
+            label = f"Attempt {challenger.id} against {leader.id}"
+            verdict = judge_again(run, label, challenger.code, evaluator, observer, rival=leader, quick=True)
+            if verdict.status != "ok":
+                store.save_recheck(challenger, verdict)
+                observer.judged(challenger)
+                continue
+            matches = verdict.matches
+        matches = [*challenger.verdict.matches, *matches]
+        store.save_verdict(challenger, challenger.verdict.model_copy(update={"matches": matches}))
 
 
 def judge_again(
-    run: Run, label: str, code: str, evaluator: Evaluator, observer: Observer, *, sanitize: bool = False
+    run: Run,
+    label: str,
+    code: str,
+    evaluator: Evaluator,
+    observer: Observer,
+    *,
+    rival: Attempt | None = None,
+    quick: bool = False,
+    sanitize: bool = False,
 ) -> Verdict:
-    on_stage = _teller(f"{label}, second check", observer)
-    verdict = evaluator.evaluate(run.task, code, new_seed(), sanitize=sanitize, on_stage=on_stage)
+    verdict = _evaluate(run, label, code, evaluator, observer, rival=rival, quick=quick, sanitize=sanitize)
     if verdict.status == "harness_error":
         raise _our_fault(label, verdict)
     return verdict
 
 
-def _teller(label: str, observer: Observer) -> Callable[[Stage], None]:
-    return lambda stage: observer.stage(f"{label}: {stage}")
+def _evaluate(
+    run: Run,
+    label: str,
+    code: str,
+    evaluator: Evaluator,
+    observer: Observer,
+    *,
+    rival: Attempt | None,
+    quick: bool,
+    sanitize: bool = False,
+) -> Verdict:
+    """A correct candidate's verdict has a match against the `rival`: an estimate, if the two could not meet."""
+    opponent = Rival(source=rival.code, verdict=rival.result) if rival and rival.code and rival.result else None
+    verdict = evaluator.evaluate(
+        run.task,
+        code,
+        new_seed(),
+        sanitize=sanitize,
+        quick=quick,
+        rival=opponent,
+        on_stage=lambda stage: observer.stage(f"{label}: {stage}"),
+    )
+    if not (rival and opponent and verdict.status == "ok"):
+        return verdict
+    ratio = verdict.matches[0] if verdict.matches else ranking.estimate(verdict, opponent.verdict)
+    return verdict.model_copy(
+        update={"matches": [Match(against=rival.id, speedup=ratio.speedup, low=ratio.low, high=ratio.high)]}
+    )
 
 
 def _known_verdicts(run: Run) -> dict[str, Verdict]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kernelagent.agent.baselines import autotune
 from kernelagent.agent.evaluators import evaluator_for, prepare
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Target
@@ -29,6 +30,7 @@ def replay_on(run: Run, evaluator: Evaluator, observer: Observer, *, only_best: 
     machine = prepare(evaluator, run.task, observer).machine
     if not machine.is_like(run.machine):
         observer.note(f"The run was measured on another machine: {run.machine.name}, PyTorch {run.machine.torch}.")
+    autotune(evaluator, run.task, run.settings, observer)
     seen: dict[str, Verdict] = {}
     now = [_judged(run, attempt, evaluator, observer, seen, new_seeds=new_seeds) for attempt in chosen]
     result = result_of(run.model_copy(update={"attempts": now}))

@@ -2,7 +2,7 @@
 
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.strategy import is_out_of_replies, is_out_of_time, spent_budget
-from kernelagent.runs.record import Bench, Budget, Run, Steering
+from kernelagent.runs.record import FORMAT, Bench, Budget, Run, Steering
 from kernelagent.runs.store import Store
 
 
@@ -42,6 +42,8 @@ def settle_on(store: Store, bench: Bench, observer: Observer) -> None:
     then, now = store.run.preparation, bench.preparation
     if not bench.machine.is_like(store.run.machine):
         observer.note("The device or its software differs from the run's, so its candidates are measured again.")
+    elif store.run.header.format < FORMAT:
+        observer.note("An earlier version judged the run's candidates, on fewer checks, so they are judged again.")
     elif then.user_digest != now.user_digest:
         observer.note("The run's candidates were not checked on these tensors, so they are judged again.")
     else:

@@ -1,9 +1,11 @@
 """The search: ask, judge, tune, and ask again in the light of the verdicts. docs/search.md tells it in prose."""
 
 from kernelagent.agent.asking import ask_pending, drop_unfinished_round
+from kernelagent.agent.baselines import autotune_meanwhile
 from kernelagent.agent.briefing import store_round, store_traces
 from kernelagent.agent.clock import Clock
-from kernelagent.agent.judging import judge_waiting, recheck_winner, take_given
+from kernelagent.agent.confirming import recheck_winner
+from kernelagent.agent.judging import judge_waiting, take_given
 from kernelagent.agent.llm import LLM
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.stopping import reason_to_stop
@@ -45,4 +47,5 @@ def _play_rounds(store: Store, llm: LLM, evaluator: Evaluator, clock: Clock, obs
         plans = [] if run.pending else next_round(run, files)
         if plans and files is None:  # A trace takes seconds, and no file's reply depends on it.
             store_traces(store, plans, evaluator, observer)
+            autotune_meanwhile(store, evaluator)
         stop = ask_pending(store, llm, clock, observer, store_round(store, plans, observer))

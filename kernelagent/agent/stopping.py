@@ -1,7 +1,5 @@
 """When to stop, as a pure function of the record."""
 
-from collections.abc import Sequence
-
 from kernelagent.agent.ideas import ideas_of
 from kernelagent.agent.strategy import (
     is_out_of_replies,
@@ -14,7 +12,7 @@ from kernelagent.agent.strategy import (
 from kernelagent.runs.record import Run, Stop
 from kernelagent.sandbox.evaluator import Preparation
 from kernelagent.sandbox.profiling.floor import share_of_floor
-from kernelagent.sandbox.verdict import SizeTiming, Verdict
+from kernelagent.sandbox.verdict import Verdict
 
 NEAR_FLOOR = 0.92
 PATIENCE = 12
@@ -52,10 +50,9 @@ def _is_at_the_floor(run: Run, total: int) -> bool:
 
 def _is_near_floor(preparation: Preparation, verdict: Verdict) -> bool:
     """The floor is not believed if the candidate is well below the time for its bytes, or PyTorch is faster still."""
-    times: Sequence[SizeTiming | Verdict] = verdict.sizes or [verdict]
-    for profile, timed in zip(preparation.profiles, times, strict=False):
-        if not (profile and timed.time_ms and timed.timing):
+    for profile, timed in zip(preparation.profiles, verdict.by_size, strict=False):
+        if not profile:
             return False
-        if timed.time_ms < 0.8 * (profile.floor.memory_ms + profile.floor.call_ms) or timed.timing.high < 1:
+        if timed.fastest_ms < 0.8 * (profile.floor.memory_ms + profile.floor.call_ms) or timed.timing.high < 1:
             return False
     return (share_of_floor(preparation, verdict) or 0) >= NEAR_FLOOR

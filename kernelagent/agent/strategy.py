@@ -91,7 +91,7 @@ def _least_repaired(idea: Idea) -> tuple[int, bool]:
 
 
 def _is_competitive(idea: Idea, leader: Idea, *, in_a_rut: bool) -> bool:
-    return idea.fruitless < 2 and idea.speedup >= (HOPEFUL if in_a_rut else COMPETITIVE) * leader.speedup
+    return idea.fruitless < 2 and idea.speed >= (HOPEFUL if in_a_rut else COMPETITIVE) * leader.speed
 
 
 def _just_opened(run: Run) -> bool:

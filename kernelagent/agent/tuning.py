@@ -2,19 +2,20 @@
 
 from kernelagent.agent.clock import Clock
 from kernelagent.agent.constants import constants_in, with_values
-from kernelagent.agent.ideas import speedup
-from kernelagent.agent.judging import Case, judge, judge_again, judged_at_once
+from kernelagent.agent.ideas import speed
+from kernelagent.agent.judging import Case, hold_matches, judge, judge_again, judged_at_once
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.sameness import fingerprint
-from kernelagent.runs import wording
+from kernelagent.runs import ranking, wording
 from kernelagent.runs.record import Attempt, Plan, Run, Stop, Variant
 from kernelagent.runs.store import Store
 from kernelagent.sandbox.evaluator import Evaluator
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.sandbox.verdict import Ratio, Verdict
 
 NEARLY_LEADING = 0.9
 MARGIN = 1.02
 """An interval knows only the noise within one process, so a variant has to be this much faster as well."""
+_NO_GAIN = Ratio(speedup=1, low=1, high=1)
 
 
 def tune(store: Store, evaluator: Evaluator, clock: Clock, observer: Observer, *, last: bool) -> Stop | None:
@@ -29,6 +30,7 @@ def tune(store: Store, evaluator: Evaluator, clock: Clock, observer: Observer, *
         sweep = _Sweep(store, attempt, evaluator, clock, observer)
         if winner := sweep.climb(allowance):
             sweep.keep(winner)
+            hold_matches(store, evaluator, observer)
         if sweep.is_cut_short:
             return "minutes"
     return None
@@ -38,15 +40,13 @@ def _contenders(run: Run, share: float | None) -> list[Attempt]:
     """The leader, and those with this share of its speed. A sweep that gave one of them is taken further."""
     if not (best := run.best):
         return []
-    near = [attempt for attempt in run.attempts if share and speedup(attempt) >= share * speedup(best)]
-    origins = map(run.untuned, [best, *sorted(near, key=speedup, reverse=True)])
-    return list({attempt.id: attempt for attempt in origins if speedup(attempt)}.values())
+    near = [attempt for attempt in run.attempts if share and speed(attempt) >= share * speed(best)]
+    origins = map(run.untuned, [best, *sorted(near, key=speed, reverse=True)])
+    return list({attempt.id: attempt for attempt in origins if attempt.is_correct}.values())
 
 
-def is_clearly_faster(verdict: Verdict, than: Verdict | None) -> bool:
-    if not (verdict.status == "ok" and verdict.timing and than and than.timing):
-        return False
-    return verdict.timing.low > than.timing.high and verdict.timing.speedup >= MARGIN * than.timing.speedup
+def is_clearly_faster(gain: Ratio, than: Ratio) -> bool:
+    return gain.low > than.high and gain.speedup >= MARGIN * than.speedup
 
 
 class _Sweep:
@@ -63,10 +63,10 @@ class _Sweep:
         for name, constant in constants_in(self._code).items():
             settings = [(leader.constants if leader else {}) | {name: value} for value in constant.others]
             self._try(settings, allowance)
-            to_beat = leader.verdict if leader else self._attempt.verdict
+            to_beat = self._gain(leader.verdict) if leader else _NO_GAIN
             tried = [variant for variant in self._attempt.variants if variant.constants in settings]
-            faster = [variant for variant in tried if is_clearly_faster(variant.verdict, to_beat)]
-            leader = max(faster, key=_speedup, default=leader)
+            faster = [variant for variant in tried if is_clearly_faster(self._gain(variant.verdict), to_beat)]
+            leader = max(faster, key=lambda variant: self._gain(variant.verdict).speedup, default=leader)
         return leader
 
     def keep(self, winner: Variant) -> None:
@@ -75,11 +75,13 @@ class _Sweep:
         if any(other.code and fingerprint(other.code) == fingerprint(code) for other in run.attempts):
             return
         if not winner.recheck:
-            again = judge_again(run, self._label(winner.constants), code, self._evaluator, self._observer)
+            label = f"{self._label(winner.constants)}, second check"
+            again = judge_again(run, label, code, self._evaluator, self._observer, rival=attempt)
             winner = winner.model_copy(update={"recheck": again})
             self._store.save_variant(attempt, winner)
-        rivals = [other.result for other in run.attempts if run.untuned(other) is attempt and speedup(other)]
-        if all(is_clearly_faster(winner.result, rival) for rival in rivals):
+        tuned = [other for other in run.attempts if other is not attempt and run.untuned(other) is attempt]
+        to_beat = [_NO_GAIN, *(self._gain(other.verdict) for other in tuned if other.is_correct and other.verdict)]
+        if all(is_clearly_faster(self._gain(winner.result), each) for each in to_beat):
             plan = Plan(
                 number=run.last_number + 1,
                 round=run.last_round,
@@ -91,6 +93,13 @@ class _Sweep:
             self._store.save_verdict(kept, winner.result)
             self._observer.judged(kept)
 
+    def _gain(self, verdict: Verdict) -> Ratio:
+        """Over the attempt that is swept, with which each variant takes turns. 0 if it is not correct."""
+        if verdict.status != "ok" or not self._attempt.result:
+            return Ratio(speedup=0, low=0, high=0)
+        matches = (match for match in verdict.matches if match.against == self._attempt.id)
+        return next(matches, None) or ranking.estimate(verdict, self._attempt.result)
+
     def _try(self, settings: list[dict[str, str]], allowance: int) -> None:
         tried = [variant.constants for variant in self._attempt.variants]
         new = [values for values in settings if values not in tried][: max(0, allowance - len(tried))]
@@ -99,7 +108,7 @@ class _Sweep:
             if self._clock.is_up:
                 self.is_cut_short = True
                 return
-            judge(self._store.run, cases[start : start + step], self._evaluator, self._observer)
+            judge(self._store.run, cases[start : start + step], self._attempt, self._evaluator, self._observer)
 
     def _case(self, values: dict[str, str]) -> Case:
         def save(verdict: Verdict) -> None:
@@ -110,7 +119,3 @@ class _Sweep:
 
     def _label(self, values: dict[str, str]) -> str:
         return f"Attempt {self._attempt.id} with {wording.constants(values)}"
-
-
-def _speedup(variant: Variant) -> float:
-    return variant.verdict.timing.speedup if variant.verdict.timing else 0

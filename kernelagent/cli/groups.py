@@ -107,14 +107,14 @@ class Judging:
     precision: o.Precision = "strict"
     mode: o.Mode = "eval"
     dtype: o.Dtype = None
-    baseline: o.Baseline = "both"
+    baseline: o.Baseline = None
     timeout: o.Timeout = None
 
-    def settings(self) -> "JudgeSettings":
+    def settings(self, baseline: str = "best") -> "JudgeSettings":
         from kernelagent.agent.options import checked
         from kernelagent.sandbox.settings import JudgeSettings
 
-        return checked(JudgeSettings, **asdict(self))
+        return checked(JudgeSettings, **asdict(self) | {"baseline": self.baseline or baseline})
 
 
 @dataclass

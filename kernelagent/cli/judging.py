@@ -31,7 +31,7 @@ def check(
 ) -> None:
     """Judge candidates written elsewhere; no LLM."""
     require_linux()
-    settings, target = judging.settings(), where.target()
+    settings, target = judging.settings("both"), where.target()
     if task.is_dir():
         batches.check(task, candidates, settings, target, json)
     with working(json) as progress:

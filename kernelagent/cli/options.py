@@ -27,7 +27,10 @@ Mode = Annotated[Literal["eval", "train"], Option(help="The module's mode. Forwa
 Dtype = Annotated[
     Literal["float32", "float16", "bfloat16"] | None, Option(help="Cast the model and its floating inputs to it.")
 ]
-Baseline = Annotated[Literal["both", "eager"], Option(help="eager leaves out torch.compile, which is slow to start.")]
+Baseline = Annotated[
+    Literal["best", "both", "eager"] | None,
+    Option(help="both leaves out max-autotune, and eager torch.compile too.  [default: best; for check, both]"),
+]
 Timeout = Annotated[
     float | None, Option(metavar="S", help="For one candidate's running, not its building or queueing.  [default: 60]")
 ]

@@ -32,7 +32,7 @@ def _floor(brief: Brief, verdict: Verdict) -> str:
     if not share:
         return ""
     profile = brief.preparation.profile
-    if profile and not verdict.sizes and verdict.time_ms and profile.floor.under(verdict.time_ms) < profile.floor.ms:
+    if profile and not verdict.sizes and profile.floor.under(verdict.fastest_ms or 0) < profile.floor.ms:
         return f"It has cut the reference's arithmetic. The floor of memory traffic is {percent(share)} of its time."
     return f"The floor is {percent(share)} of its time, so at most {1 / share:.2f}x is left without removing work."
 
@@ -40,7 +40,7 @@ def _floor(brief: Brief, verdict: Verdict) -> str:
 def _sizes(brief: Brief, verdict: Verdict) -> str:
     lines = []
     for timed, listed in zip(verdict.sizes[:_LISTED_SIZES], brief.preparation.sizes, strict=False):
-        line = f"- {size(timed.size)}: {ms(timed.time_ms)}, {timed.timing.speedup:.2f}x over {timed.timing.baseline}"
+        line = f"- {size(timed.size)}: {ms(timed.fastest_ms)}, {timed.timing.speedup:.2f}x over {timed.timing.baseline}"
         line += f", floor {ms(listed.profile.floor.ms)}" if listed.profile else ""
         lines.append(line + (". That is a slowdown." if timed.timing.is_slower else ""))
     return "\n".join(["By size:", *lines]) if lines else ""
@@ -120,11 +120,12 @@ def _waste(brief: Brief, verdict: Verdict, trace: Trace) -> str:
     if brief.machine.kind != "cuda":
         return ""
     told = []
-    time_ms = next((timed.time_ms for timed in verdict.sizes if timed.size == trace.size), None)
-    time_ms = time_ms if verdict.sizes else verdict.time_ms
+    timed = next((each for each in verdict.by_size if each.size == trace.size or not verdict.sizes), None)
+    time_ms = timed.fastest_ms if timed else None
     if time_ms and (idle := time_ms - trace.busy_ms) > 0.15 * time_ms:
+        python = "" if timed and timed.graph_ms else "Python, and "
         told.append(
-            f"The GPU is idle for {ms(idle)}, {percent(idle, time_ms)} of the call: that is Python, and starting "
+            f"The GPU is idle for {ms(idle)}, {percent(idle, time_ms)} of the call: that is {python}starting "
             f"{trace.launches} {'kernel' if trace.launches == 1 else 'kernels'}."
         )
     glue = sum(kernel.ms for kernel in trace.kernels if not kernel.own and _GLUE.search(kernel.name))

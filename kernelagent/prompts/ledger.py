@@ -26,8 +26,8 @@ def ledger_of(brief: Brief, most: int) -> list[str]:
 def _line(tried: Tried, variants: list[Tried], by_id: dict[str, Tried], best: str | None) -> str:
     idea = re.search(r"^# Idea: *(.{1,240})", tried.code or "", re.MULTILINE)
     line = f"{tried.id}{_lineage(tried, by_id)}: {idea[1].strip() + ' -> ' if idea else ''}{_outcome(tried.verdict)}"
-    if timed := [variant for variant in variants if variant.verdict.time_ms]:
-        winner = min(timed, key=lambda variant: (variant.id != best, variant.verdict.time_ms))
+    if timed := [variant for variant in variants if variant.verdict.fastest_ms]:
+        winner = min(timed, key=lambda variant: (variant.id != best, variant.verdict.fastest_ms))
         line += f"; tuned as {winner.id} ({(winner.tuned or '')[:80]}): {_outcome(winner.verdict)}"
     return line + (". The best so far" if best in [each.id for each in (tried, *variants)] else "")
 
@@ -41,6 +41,6 @@ def _lineage(tried: Tried, by_id: dict[str, Tried]) -> str:
 
 
 def _outcome(verdict: Verdict) -> str:
-    if verdict.status == "ok" and verdict.timing and verdict.time_ms:
-        return f"{wording.ms(verdict.time_ms)}, {verdict.timing.speedup:.2f}x over {verdict.timing.baseline}"
+    if verdict.status == "ok" and verdict.timing and verdict.fastest_ms:
+        return f"{wording.ms(verdict.fastest_ms)}, {verdict.timing.speedup:.2f}x over {verdict.timing.baseline}"
     return f"{verdict.status}: {' '.join(verdict.message.split())[:200]}"

@@ -12,6 +12,7 @@ from kernelagent.prompts.directions import direction_for
 from kernelagent.prompts.ledger import ledger_of
 from kernelagent.prompts.notes import notes_for
 from kernelagent.prompts.traits import traits_of
+from kernelagent.sandbox.baselines import title
 
 SECTIONS = ("rules", "example", "task", "device", "profile", "notes", "hints", "ledger", "parent", "request")
 """Each is a template in templates/sections, and a variable of the user's templates. Up to `hints`, they stay the same
@@ -53,7 +54,7 @@ def variables_for(brief: Brief, detail: Detail) -> dict[str, str]:
 
 def _of_the_task(brief: Brief, detail: Detail) -> dict[str, object]:
     traits, preparation = traits_of(brief), brief.preparation
-    by_time = sorted(preparation.sizes, key=lambda listed: listed.eager_ms)
+    by_time = preparation.slowest_first[::-1]
     return {
         "detail": detail,
         "traits": traits,
@@ -96,5 +97,5 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters.update(wording.FILTERS)
+    templates.filters.update(wording.FILTERS, baseline=title)
     return templates

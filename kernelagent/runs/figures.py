@@ -59,13 +59,6 @@ def operator_shares(profile: Profile) -> dict[str, float]:
     return dict(sorted(shares.items(), key=lambda each: -each[1]))
 
 
-def tf32_ms(preparation: Preparation) -> float | None:
-    """None for a task with no float32 product, where it is only eager's time over again."""
-    values, profile = [*preparation.inputs, *preparation.weights, *preparation.outputs], preparation.profile
-    has_products = profile is None or profile.floor.flops > 0
-    return preparation.tf32_ms if has_products and any(value.dtype == "float32" for value in values) else None
-
-
 def floor_ms(preparation: Preparation) -> float | None:
     """With `SIZES`, the geometric mean, as the other times are."""
     floors = [profile.floor.ms for profile in preparation.profiles if profile and profile.floor.ms > 0]

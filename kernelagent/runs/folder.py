@@ -4,9 +4,9 @@ import contextlib
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -17,8 +17,9 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class Folder:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, migrations: Sequence[Callable[[dict[str, Any]], None]] = ()) -> None:
+        """The `migrations` change each object of a JSON file as it is read."""
+        self.root, self._migrations = root, migrations
         # A notebook may change its working directory while a run is open.
         self._real = Path(os.path.realpath(root))
 
@@ -49,9 +50,13 @@ class Folder:
 
     def model(self, name: str, kind: type[Model]) -> Model | None:
         """None if there is no such file."""
-        text = self.text(name)
+        if (text := self.text(name)) is None:
+            return None
+        text = text.removeprefix("\ufeff")
+        with contextlib.suppress(ValueError, RecursionError):  # The validation says what is wrong with it.
+            text = json.dumps(json.loads(text, object_hook=self._migrated)) if self._migrations else text
         try:
-            return None if text is None else kind.model_validate_json(text.removeprefix("\ufeff"))
+            return kind.model_validate_json(text)
         except ValidationError as error:
             first = error.errors()[0]
             raise self.damaged(name, ": ".join([*map(str, first["loc"]), first["msg"]])) from None
@@ -80,6 +85,11 @@ class Folder:
     def remove(self, name: str) -> None:
         with self._writing(name):
             self.path(name).unlink(missing_ok=True)
+
+    def _migrated(self, fields: dict[str, Any]) -> dict[str, Any]:
+        for migrate in self._migrations:
+            migrate(fields)
+        return fields
 
     def _draft(self, name: str) -> Path:
         return self.path(str(Path(name).with_name(f".{Path(name).name}.draft")))

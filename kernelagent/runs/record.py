@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import AwareDatetime, BaseModel, Field, field_validator
 
 from kernelagent.errors import UsageError
+from kernelagent.runs import ranking
 from kernelagent.runs.exchange import EndpointSettings, Reply, Request, Usage
 from kernelagent.sandbox.evaluator import ListedSize, Machine, Preparation
 from kernelagent.sandbox.profiling.figures import Trace
@@ -15,7 +16,7 @@ from kernelagent.sandbox.settings import JudgeSettings
 from kernelagent.sandbox.verdict import Verdict
 from kernelagent.tasks.task import Task
 
-FORMAT = 1
+FORMAT = 2
 """Raised only when an older version would misread a run. New fields with defaults don't raise it."""
 
 Goal = Literal["first", "repair", "improve", "given", "tune"]
@@ -82,7 +83,7 @@ class Bench(BaseModel):
     machine: Machine
     preparation: Preparation
     trace: Trace | None = None
-    """The reference's kernels. They are traced before the first request."""
+    """The best baseline's kernels. They are traced before the first request."""
 
     @field_validator("preparation")
     @classmethod
@@ -161,6 +162,10 @@ class Attempt(Plan):
     def judged(self) -> bool:
         return self.verdict is not None and self.verdict.status != "harness_error"
 
+    @property
+    def is_correct(self) -> bool:
+        return self.result is not None and self.result.fastest_ms is not None
+
 
 class Run(BaseModel):
     folder: Path
@@ -205,8 +210,7 @@ class Run(BaseModel):
 
     @property
     def best(self) -> Attempt | None:
-        winner = fastest(attempt.result for attempt in self.attempts if attempt.result)
-        return next((attempt for attempt in self.attempts if winner and attempt.result is winner), None)
+        return best_of(self.attempts)
 
     @property
     def usage(self) -> Usage:
@@ -237,10 +241,15 @@ def total_usage(usages: Iterable[Usage]) -> Usage:
     )
 
 
-def fastest(verdicts: Iterable[Verdict]) -> Verdict | None:
-    """A later verdict takes the lead only if its interval lies wholly above the leader's: noise is no gain."""
-    leader, to_beat = None, float("-inf")
-    for verdict in verdicts:
-        if verdict.status == "ok" and verdict.timing and verdict.timing.low > to_beat:
-            leader, to_beat = verdict, verdict.timing.high
-    return leader
+def entries(attempts: Iterable[Attempt]) -> list[ranking.Entry]:
+    """The correct ones, for ranking."""
+    return [
+        ranking.Entry(each.id, each.result, {match.against: match for match in each.verdict.matches})
+        for each in attempts
+        if each.is_correct and each.result and each.verdict
+    ]
+
+
+def best_of(attempts: list[Attempt]) -> Attempt | None:
+    leader = ranking.leader(entries(attempts))
+    return next((attempt for attempt in attempts if leader and attempt.id == leader.id), None)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from kernelagent.errors import MachineError, UsageError
 from kernelagent.runs.exchange import Reply, Request
 from kernelagent.runs.folder import Folder
+from kernelagent.runs.migrations import since
 from kernelagent.runs.record import FORMAT, Attempt, Bench, Header, Plan, Run, Variant
 from kernelagent.sandbox.profiling.figures import Trace
 from kernelagent.sandbox.verdict import Verdict
@@ -34,18 +35,22 @@ class _Sweep(BaseModel):
 
 def read_run(path: Path) -> Run:
     """The run at `path` as it stands. It takes no lock and writes nothing."""
-    folder = Folder(path)
     header = read_header(path)
+    migrations = since(header.format)
+    folder = Folder(path, [migration.of_object for migration in migrations])
     bench = f"benches/{header.bench}.json"
     ids = [name for name in folder.names("attempts") if name.isascii() and name.isdigit()]
     attempts = (_read_attempt(folder, id, header.bench) for id in sorted(ids, key=int))
-    return Run(
+    run = Run(
         folder=path,
         header=header,
         task=_read_task(folder, header),
         bench=_needed(folder, bench, folder.model(bench, Bench)),
         attempts=[attempt for attempt in attempts if attempt],
     )
+    for migration in migrations:
+        migration.of_run(run)
+    return run
 
 
 def read_header(path: Path) -> Header:
@@ -119,17 +124,17 @@ class Store:
         self.run.header = header
 
     def change_bench(self, bench: Bench) -> None:
-        """Earlier verdicts stay on the disk, and no longer count."""
+        """Earlier verdicts stay on the disk, and no longer count. All that counts is then in the present format."""
         number = self.run.header.bench + 1
         self._folder.write(f"benches/{number}.json", bench)
-        self.save_header(bench=number)
+        self.save_header(bench=number, format=FORMAT)
         self.run.bench = bench
         for attempt in self.run.attempts:
             attempt.verdict = attempt.recheck = attempt.trace = None
             attempt.variants = []
 
-    def save_reference_trace(self, trace: Trace) -> None:
-        bench = self.run.bench.model_copy(update={"trace": trace})
+    def save_bench(self, bench: Bench) -> None:
+        """More has been learnt of the task on the same one."""
         self._folder.write(f"benches/{self.run.header.bench}.json", bench)
         self.run.bench = bench
 

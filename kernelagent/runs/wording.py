@@ -4,12 +4,10 @@ import re
 import shlex
 
 from kernelagent.runs.exchange import Usage
-from kernelagent.runs.figures import tf32_ms
 from kernelagent.runs.record import Attempt, Budget, Plan, Run
-from kernelagent.sandbox.evaluator import Preparation
+from kernelagent.sandbox.baselines import BaselineTimes, title
 from kernelagent.sandbox.verdict import Timing, Verdict
 
-BASELINES = {"eager": "eager PyTorch", "compile": "torch.compile"}
 STOPS = {
     "attempts": "Every attempt of the budget is used.",
     "cost": "The cost budget is spent.",
@@ -42,13 +40,32 @@ def milliseconds(time: float | None) -> str:
 
 
 def speedup(timing: Timing) -> str:
-    return f"{timing.speedup:.2f}x over {BASELINES[timing.baseline]} ({timing.low:.2f} to {timing.high:.2f})"
+    return f"{timing.speedup:.2f}x over {title(timing.baseline)} ({timing.low:.2f} to {timing.high:.2f})"
+
+
+def headline(verdict: Verdict) -> str:
+    """Of a correct candidate."""
+    assert verdict.timing
+    return speedup(verdict.timing) + (
+        f", {verdict.speedup.tf32:.2f}x with TF32 allowed" if verdict.speedup.tf32 else ""
+    )
+
+
+def times(verdict: Verdict) -> str:
+    return milliseconds(verdict.time_ms) + f" ({milliseconds(verdict.graph_ms)} in a graph)" * bool(verdict.graph_ms)
+
+
+def surcharges(verdict: Verdict) -> list[str]:
+    """What its time holds beyond a call on the task's own inputs."""
+    signed = "It is slower on signed inputs than on the task's own, so its time is on those."
+    strides = "Its time includes a copy of its output to the reference's strides."
+    return [signed] * verdict.timing.signed + [strides] * verdict.timing.restrided if verdict.timing else []
 
 
 def gist(verdict: Verdict) -> str:
     """One line: the times of a correct candidate, or the start of the cause."""
     if verdict.status == "ok" and verdict.timing:
-        return f"{milliseconds(verdict.time_ms)}, {speedup(verdict.timing)}"
+        return f"{times(verdict)}, {headline(verdict)}"
     words = " ".join(verdict.message.split())
     return words if len(words) <= 160 else words[:157] + "..."
 
@@ -77,9 +94,8 @@ def state(attempt: Attempt) -> str:
     return "not judged" if attempt.reply or not attempt.asked else "no reply"
 
 
-def baselines(preparation: Preparation) -> str:
-    times = {"eager": preparation.eager_ms, "torch.compile": preparation.compile_ms, "TF32": tf32_ms(preparation)}
-    return ", ".join(f"{name} {milliseconds(time)}" for name, time in times.items() if time)
+def baselines(measured: BaselineTimes) -> str:
+    return ", ".join(f"{title(name)} {milliseconds(time)}" for name, time in measured.notable_ms.items())
 
 
 def budget(limits: Budget) -> str:
@@ -107,14 +123,13 @@ def outcome(run: Run) -> list[str]:
         claim = "PyTorch was not beaten; the best correct candidate is slower"
     else:
         claim = "PyTorch was not beaten; the best correct candidate is as fast, within noise"
-    times = f"Attempt {best.id} takes {milliseconds(best.result.time_ms)}, eager {milliseconds(timing.eager_ms)}"
-    times += f", torch.compile {milliseconds(timing.compile_ms)}." if timing.compile_ms else "."
-    lines = [f"{claim}: {speedup(timing)}.", times + ("" if timing.compile_ms else " torch.compile was not timed.")]
+    taken = f"Attempt {best.id} takes {times(best.result)}; {baselines(timing)}."
+    lines = [f"{claim}: {headline(best.result)}.", taken + " torch.compile was not timed." * (not timing.compile_ms)]
+    lines += surcharges(best.result)
     if best.constants:
         lines.append(f"It is attempt {best.parent}, tuned to {constants(best.constants)}.")
-    if (tf32 := tf32_ms(run.preparation)) and (eager := run.preparation.eager_ms):
-        faster = min(eager, run.preparation.compile_ms or eager)
-        lines.append(f"For comparison, eager with TF32 alone, which may be less accurate, gives {faster / tf32:.2f}x.")
+    if not best.result.speedup.tf32 and (tf32 := run.preparation.baselines_ms.get("eager+tf32")):
+        lines.append(f"For comparison, eager with TF32, which may be less accurate, takes {milliseconds(tf32)}.")
     if best.recheck:
         return [*lines, "These figures are from a second check of the winner, on a new seed."]
     return [*lines, "The winner gets its second check when the search ends."]

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 
 from pydantic import BaseModel
 
+from kernelagent.sandbox.baselines import BaselineTimes
 from kernelagent.sandbox.profiling.figures import Profile, Size, Trace
 from kernelagent.sandbox.verdict import Verdict
 from kernelagent.tasks.task import Task
@@ -55,14 +56,12 @@ class Value(BaseModel):
     """The repr of what is not a tensor; None if it changes from draw to draw."""
 
 
-class ListedSize(BaseModel):
+class ListedSize(BaselineTimes, BaseModel):
     """The reference at one entry of the task's `SIZES`."""
 
     size: Size
     inputs: list[Value] = []
     outputs: list[Value] = []
-    eager_ms: float
-    compile_ms: float | None = None
     profile: Profile | None = None
 
 
@@ -108,7 +107,7 @@ class ClassSource(BaseModel):
     source: str
 
 
-class Preparation(BaseModel):
+class Preparation(BaselineTimes, BaseModel):
     """What was learnt of a task before any candidate.
 
     With `SIZES`, the values and the profile are those of the size at which eager is slowest, and the times are
@@ -122,10 +121,8 @@ class Preparation(BaseModel):
     weights: list[Value] = []
     variants: list[str] = []
     """The kinds of input that candidates are checked on."""
-    eager_ms: float | None = None
-    compile_ms: float | None = None
-    tf32_ms: float | None = None
-    """Eager with TF32 matmuls turned on; measured on a GPU under `strict`."""
+    autotuned: bool = False
+    """The slow baselines have been tried, and the others timed again with cuDNN's own tuning."""
     uses_tf32: bool | None = None
     """Whether eager, at PyTorch's defaults, was seen to use TF32. None where float64 does not run."""
     keeps_inputs: bool = False
@@ -155,6 +152,18 @@ class Preparation(BaseModel):
         """One for each listed size, or else the task's only one."""
         return [listed.profile for listed in self.sizes] or [self.profile]
 
+    @property
+    def slowest_first(self) -> list[ListedSize]:
+        return sorted(self.sizes, key=lambda listed: -(listed.eager_ms or 0))
+
+
+class Rival(BaseModel):
+    """A correct candidate for another to take turns with."""
+
+    source: str
+    verdict: Verdict
+    """It says at which sizes the rival is timed as a replay, and on signed inputs."""
+
 
 class Evaluator(Protocol):
     """All work on a device goes through one of these. Every method may be called from several threads."""
@@ -176,7 +185,13 @@ class Evaluator(Protocol):
         """How many `evaluate` calls are worth having under way at once."""
 
     def prepare(self, task: Task) -> Preparation:
-        """Qualifies the task and times its baselines, once."""
+        """Qualifies the task and times its quick baselines, once."""
+
+    def autotune(self, task: Task, *, wait: bool = True) -> Preparation:
+        """Under `--baseline best`, adds the slow baselines, once. Later verdicts are against those too.
+
+        Without `wait` that goes on in the background, and the task's other calls wait for it.
+        """
 
     def machine_for(self, task: Task) -> Machine:
         """The device that measures the task, from `prepare` until `release`."""
@@ -190,17 +205,19 @@ class Evaluator(Protocol):
         sanitize: bool = False,
         stock: bool = False,
         quick: bool = False,
+        rival: Rival | None = None,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
         """Builds, checks and times a candidate for a task that qualifies.
 
         `sanitize` also runs a correct candidate under compute-sanitizer, where that is installed. `stock` builds
         with stock `load_inline`. `quick` ends the timing once it is precise enough to rank candidates.
+        The verdict has a match against the `rival`, if that runs and there is room for both.
         A `harness_error` has been retried already.
         """
 
     def trace(self, task: Task, source: str | None = None) -> Trace:
-        """The kernels of a correct candidate, or else of the reference, for a task that qualifies."""
+        """The kernels of a correct candidate, or else of the best baseline, for a task that qualifies."""
 
     def release(self, task: Task) -> None:
         """Frees what is held for the task, refused or not. No call for an equal task may be under way."""

@@ -3,15 +3,19 @@
 import shutil
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 
+from kernelagent.errors import MachineError
+from kernelagent.sandbox.baselines import BASELINES
 from kernelagent.sandbox.confinement.policy import GIB, Limits, Policy, host_memory
 from kernelagent.sandbox.evaluator import Preparation, Stage
 from kernelagent.sandbox.harness.protocol import (
+    Autotune,
     Begin,
     Job,
     Judge,
+    Lease,
     NeedsBuild,
     Prepare,
     Prepared,
@@ -35,7 +39,10 @@ class JudgeHandle:
     def __init__(self, warm: Warm, job: Job, toolkit: list[Path], data: UserData) -> None:
         self.job = job
         self.prepared: Prepared | None = None
-        self.starting = threading.Lock()
+        self.in_use = threading.Lock()
+        """Held while the judge prepares the task, autotunes or holds a trial. It is taken before the lease."""
+        self.compile_cache: Path | None = None
+        self._is_released = False
         self._warm, self._toolkit, self._data = warm, toolkit, data
         self._private = [path for path in (data.weights, data.inputs) if path]
         self._child: Child | None = None
@@ -45,7 +52,7 @@ class JudgeHandle:
     def launch(self, *, import_compiler: bool = False) -> Child:
         """Starts the process, which leaves the device alone until `start`."""
         self.close()
-        cache = _compile_cache(self.job)
+        cache = self.compile_cache = _compile_cache(self.job)
         policy = Policy(
             gpu=self.job.kind == "cuda",
             read=self._toolkit + self._private,
@@ -65,20 +72,44 @@ class JudgeHandle:
             request = Prepare(
                 job=self.job, lost=self._lost, rates=rates, data=self._data, cautious=self._lost_in_a_trial
             )
-            prepared = self._qualify(child, request)
+            prepared = self._await_preparation(child, request)
             if not prepared or prepared.preparation.refusal:
                 self.close()
             if prepared:
                 return prepared
 
-    def rule(self, worker: Child, order: Judge, on_stage: Callable[[Stage], None]) -> Ruling | NeedsBuild:
-        if not self._alive and (refusal := self.start().preparation.refusal):
-            return _our_fault(f"The task no longer qualifies. {refusal}")
+    def autotune(self, lease: Callable[[], AbstractContextManager[None]]) -> Prepared:
+        """Takes the lease for itself. A baseline that takes the judge down is left out by the next one."""
+        with ExitStack() as held:
+
+            def set_lease(wanted: bool) -> None:
+                held.close()
+                if wanted:
+                    held.enter_context(lease())
+
+            while True:
+                set_lease(True)
+                self._require_unreleased()
+                if not self._alive and (prepared := self.start()).preparation.refusal:
+                    return prepared
+                assert self._child is not None
+                outcome = self._await_preparation(self._child, Autotune(lost=self._lost), set_lease)
+                if not outcome or outcome.preparation.refusal:
+                    self.close()
+                if outcome:
+                    return outcome
+
+    def rule(self, workers: list[Child], order: Judge, on_stage: Callable[[Stage], None]) -> Ruling | NeedsBuild:
+        """`workers` are the candidate's, and then any rival's."""
+        if not self._alive:
+            was_autotuned = self.prepared and self.prepared.preparation.autotuned
+            if refusal := (self.autotune(nullcontext) if was_autotuned else self.start()).preparation.refusal:
+                return _our_fault(f"The task no longer qualifies. {refusal}")
         assert self._child is not None
         channel = self._child.channel
         try:
             channel.send(order)
-            channel.send_fds([worker.channel.fileno(), worker.leash.fileno()])
+            channel.send_fds([end.fileno() for worker in workers for end in (worker.channel, worker.leash)])
             while True:
                 answer = channel.receive((Progress, Ruling, NeedsBuild), self._longest_trial)
                 if isinstance(answer, Ruling | NeedsBuild):
@@ -93,6 +124,19 @@ class JudgeHandle:
             self.close()  # Interrupted in mid-trial, its next answer would be this candidate's.
             raise
 
+    def release(self) -> None:
+        """For good. An autotuning that is under way is ended, but not waited for, since it may wait for the lease."""
+        self._is_released = True
+        if not self.in_use.locked():
+            self.close()
+        elif child := self._child:
+            child.kill()
+
+    def _require_unreleased(self) -> None:
+        if self._is_released:
+            self.close()
+            raise MachineError("The task was released.")
+
     def close(self) -> None:
         if self._child:
             self._child.close()
@@ -106,28 +150,37 @@ class JudgeHandle:
     def _longest_trial(self) -> float:
         """A candidate gets its timeout anew for each size, and for each of the user's calls."""
         facts = self.prepared.preparation if self.prepared else Preparation()
-        sizes = 50 + 6 * len(facts.sizes) if facts.sizes else 0
-        return 600 + (10 + sizes + 2 * facts.user_inputs) * self.job.settings.timeout
+        sizes = 50 + 12 * len(facts.sizes) if facts.sizes else 0
+        return 600 + (16 + sizes + 2 * facts.user_inputs) * self.job.settings.timeout
 
     def _ending(self, child: Child) -> str:
         """Without its last output, if that could show the user's tensors."""
         return child.ending().partition(" Its last output")[0] if self._private else child.ending()
 
-    def _qualify(self, child: Child, request: Prepare) -> Prepared | None:
+    def _await_preparation(
+        self, child: Child, request: Prepare | Autotune, set_lease: Callable[[bool], None] = lambda _: None
+    ) -> Prepared | None:
+        """None if the judge was lost to a step that the task can do without."""
         step, limit = None, 0.0
         try:
             child.channel.send(request)
             while True:
-                limit = _COMPILE_SECONDS if step == "compile" else max(2 * self.job.settings.timeout, 20)
-                message = child.channel.receive((Trying, Prepared), limit)
+                compiles = step and step in BASELINES and BASELINES[step].method.compile_mode
+                limit = _COMPILE_SECONDS if compiles else max(2 * self.job.settings.timeout, 20)
+                message = child.channel.receive((Trying, Lease, Prepared), limit)
                 if isinstance(message, Prepared):
                     return message
-                step = message.step
+                if isinstance(message, Lease):
+                    set_lease(message.held)
+                    child.channel.send(message)
+                else:
+                    step = message.step
         except TimeoutError:
             cause = f"ran for more than {limit:g} s; raise --timeout if it needs that long"
         except ChannelClosed:
             cause = self._ending(child)
         self._warm.require_open()
+        self._require_unreleased()
         if step is None or step in self._lost or len(self._lost) > 24:
             return Prepared(preparation=Preparation(refusal=f"The process that ran {self.job.task.filename} {cause}"))
         self._lost[step] = "it takes the reference's process down" if "more than" not in cause else f"it {cause}"
@@ -140,7 +193,7 @@ def _our_fault(message: str) -> Ruling:
 
 def _compile_cache(job: Job) -> Path | None:
     """One for each task, so that an untrusted task can spoil only its own. The least recently used are dropped."""
-    if job.settings.baseline != "both":
+    if job.settings.baseline == "eager":
         return None
     folder = cache_folder() / "compile" / job.task.digest[:32]
     with suppress(OSError):

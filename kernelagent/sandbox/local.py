@@ -2,25 +2,28 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from kernelagent.errors import MachineError, TaskError
 from kernelagent.sandbox import devices, sanitizer, user_paths
+from kernelagent.sandbox.baselines import BASELINES
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.candidate_builds import MAX_BUILDS, CandidateBuilds
 from kernelagent.sandbox.confinement import layers
 from kernelagent.sandbox.confinement.cgroups import host_cores
 from kernelagent.sandbox.confinement.policy import GIB, Limits, Policy, host_memory
-from kernelagent.sandbox.evaluator import Machine, Preparation, Stage
+from kernelagent.sandbox.evaluator import Machine, Preparation, Rival, Stage
 from kernelagent.sandbox.harness.protocol import Failed, Job, Judge, Kind, NeedsBuild, Ruling
 from kernelagent.sandbox.judge_handle import JudgeHandle
 from kernelagent.sandbox.lease import lease
 from kernelagent.sandbox.processes.channel import ChannelClosed
 from kernelagent.sandbox.processes.warm import Warm
 from kernelagent.sandbox.profiling.figures import Rates, Trace
+from kernelagent.sandbox.profiling.messages import TracedBaseline
 from kernelagent.sandbox.profiling.tracer import Tracer
 from kernelagent.sandbox.settings import JudgeSettings, UserData, cache_folder
 from kernelagent.sandbox.tools import Tools
@@ -55,6 +58,7 @@ class LocalEvaluator:
         self._judges: dict[str, JudgeHandle] = {}
         self._rates: Rates | None = None
         """Measured by the first judge that had the device to itself."""
+        self._autotuning = threading.Semaphore(self.slots)
         self._lock, self._closed = threading.Lock(), threading.Event()
 
     @cached_property
@@ -93,18 +97,41 @@ class LocalEvaluator:
 
     def prepare(self, task: Task) -> Preparation:
         judge = self._judge(task)
-        with judge.starting:
+        if judge.prepared:
+            return judge.prepared.preparation
+        with judge.in_use:
             if judge.prepared is None:
                 _ = self.machine
                 # The import takes seconds, for which a GPU need not wait. On a CPU it would disturb another's clock.
-                judge.launch(import_compiler=bool(self._gpu) and self._settings.baseline == "both")
+                judge.launch(import_compiler=bool(self._gpu) and self._settings.baseline != "eager")
                 with self._lease():
                     busy = self._busy_notes()
-                    judge.prepared = judge.start(self._rates)
-                if (profile := judge.prepared.preparation.profile) and not busy:
+                    prepared = judge.start(self._rates)
+                if (profile := prepared.preparation.profile) and not busy:
                     self._rates = profile.rates
-                judge.prepared.preparation.notes += busy
+                prepared.preparation.notes += busy
+                judge.prepared = prepared
         return judge.prepared.preparation
+
+    def autotune(self, task: Task, *, wait: bool = True) -> Preparation:
+        preparation, judge = self.prepare(task), self._judge(task)
+        if preparation.refusal or preparation.autotuned or self._settings.baseline != "best":
+            return preparation
+        if wait:
+            self._autotune(judge)
+            return self.prepare(task)
+
+        def work() -> None:
+            with suppress(MachineError):  # The next call meets it too.
+                self._autotune(judge)
+
+        threading.Thread(target=work, daemon=True).start()
+        return preparation
+
+    def _autotune(self, judge: JudgeHandle) -> None:
+        with self._autotuning, judge.in_use:
+            if judge.prepared and not (judge.prepared.preparation.autotuned or judge.prepared.preparation.refusal):
+                judge.prepared = judge.autotune(self._lease)
 
     def _warm_up(self) -> None:
         """Starts on the precompiled headers, if they are missing. A build waits for them, and meets any failure."""
@@ -125,6 +152,7 @@ class LocalEvaluator:
         sanitize: bool = False,
         stock: bool = False,
         quick: bool = False,
+        rival: Rival | None = None,
         on_stage: OnStage | None = None,
     ) -> Verdict:
         if len(source.encode(errors="replace")) > MAX_SOURCE_BYTES:
@@ -133,32 +161,39 @@ class LocalEvaluator:
             raise TaskError(refusal)
         judge, on_stage = self._judge(task), on_stage or (lambda _: None)
         on_stage("building")
-        builds = self._build(judge, source, stock=stock)
-        ruling = self._rule(judge, builds, Judge(seed=seed, quick=quick), on_stage)
+        rival = rival if judge.prepared and judge.prepared.has_room_for_a_rival else None
+        builds, *rivals = self._build_all(judge, [source, *([rival.source] if rival else [])], stock=stock)
+        order = Judge(seed=seed, quick=quick, rival=rival.verdict if rival else None)
+        ruling = self._rule(judge, [builds, *rivals], order, on_stage)
         if ruling.doubtful or ruling.verdict.status == "harness_error":
-            # The draw itself may have taken the judge down.
-            seed += not ruling.doubtful
-            ruling = self._rule(judge, builds, Judge(seed=seed, quick=quick), on_stage)
+            # The draw itself may have taken the judge down, and the rival may have been in the way.
+            order.seed, order.rival = seed + (not ruling.doubtful), None
+            ruling = self._rule(judge, [builds], order, on_stage)
         if self._gpu and sanitizer.is_wanted(ruling.verdict, sanitize):
             on_stage("sanitizing")
             ruling.verdict = sanitizer.examine(self._tools(judge), self._builder.toolchain.sanitizer, builds, ruling)
         self._warm.require_open()
         notes = ruling.verdict.notes + (judge.prepared.caveats if judge.prepared else [])
-        return ruling.verdict.model_copy(update={"seed": seed, "build": builds.method, "notes": notes})
+        return ruling.verdict.model_copy(update={"seed": order.seed, "build": builds.method, "notes": notes})
 
     def trace(self, task: Task, source: str | None = None) -> Trace:
         if refusal := (preparation := self.prepare(task)).refusal:
             raise TaskError(refusal)
         judge = self._judge(task)
-        builds = None if source is None else self._build(judge, source, stock=False)
-        size = max(preparation.sizes, key=lambda listed: listed.eager_ms).size if preparation.sizes else {}
-        return self._tracer.run(self._tools(judge), judge.job, builds, size)
+        slowest = next(iter(preparation.slowest_first), None)
+        size, tools = slowest.size if slowest else {}, self._tools(judge)
+        if source is not None:
+            return self._tracer.of_candidate(tools, judge.job, self._build(judge, source, stock=False), size)
+        # On a CPU the profiler sees compiled code as one call.
+        method = BASELINES[(slowest or preparation).best_baseline or "eager"].method.name if self._gpu else "eager"
+        baseline = TracedBaseline(method=method, autotuned=preparation.autotuned, compile_cache=judge.compile_cache)
+        return self._tracer.of_baseline(tools, judge.job, baseline, size)
 
     def release(self, task: Task) -> None:
         with self._lock:
             judge = self._judges.pop(task.digest, None)
         if judge:
-            judge.close()
+            judge.release()
 
     def close(self) -> None:
         self._closed.set()
@@ -173,29 +208,50 @@ class LocalEvaluator:
         builds.scout(self._warm, self._policy(judge, gpu=False))
         return builds
 
-    def _rule(self, judge: JudgeHandle, builds: CandidateBuilds, order: Judge, on_stage: OnStage) -> Ruling:
-        """Starts a worker, and another after each build that one asks for."""
-        while isinstance(outcome := self._trial(judge, builds, order, on_stage), NeedsBuild):
-            on_stage("building")
-            if not builds.add(outcome.requests):
-                message = f"It asks for more than {MAX_BUILDS} builds, or for a different one on each start."
-                return Ruling(verdict=Verdict(status="rejected", message=message))
-        return outcome
+    def _build_all(self, judge: JudgeHandle, sources: list[str], *, stock: bool) -> list[CandidateBuilds]:
+        pool = ThreadPoolExecutor(len(sources))
+        try:
+            return list(pool.map(lambda source: self._build(judge, source, stock=stock), sources))
+        finally:
+            pool.shutdown(wait=False)  # An interrupt must not wait for a compiler.
+
+    def _rule(self, judge: JudgeHandle, builds: list[CandidateBuilds], order: Judge, on_stage: OnStage) -> Ruling:
+        """Holds a trial; and another after each build that the candidate asks for, or if a capture was its end."""
+        while True:
+            outcome = self._trial(judge, builds, order, on_stage)
+            if isinstance(outcome, NeedsBuild):
+                on_stage("building")
+                if not builds[0].add(outcome.requests):
+                    message = f"It asks for more than {MAX_BUILDS} builds, or for a different one on each start."
+                    return Ruling(verdict=Verdict(status="rejected", message=message))
+            elif outcome.no_replay:
+                order.no_replay = outcome.no_replay
+            else:
+                return outcome
 
     def _trial(
-        self, judge: JudgeHandle, builds: CandidateBuilds, order: Judge, on_stage: OnStage
+        self, judge: JudgeHandle, builds: list[CandidateBuilds], order: Judge, on_stage: OnStage
     ) -> Ruling | NeedsBuild:
+        """`builds` are the candidate's, and then any rival's."""
         on_stage("queued")
-        # It confines itself while it waits. It leaves the device alone until it has its assignment.
-        worker = self._warm.spawn("kernelagent.sandbox.worker.serve:serve", self._policy(judge))
-        with closing(worker), self._lease(), worker:  # It ends before the lease does.
+        with ExitStack() as stack:
+            # They confine themselves while they wait, and leave the device alone until they have their assignments.
+            entry, policy = "kernelagent.sandbox.worker.serve:serve", self._policy(judge)
+            workers = [stack.enter_context(closing(self._warm.spawn(entry, policy))) for _ in builds]
+            stack.enter_context(judge.in_use)
+            stack.enter_context(self._lease())
+            for worker in workers:
+                stack.enter_context(worker)  # It ends before the lease does.
+            for worker in workers:
+                stack.callback(worker.kill)  # So that they end side by side.
             on_stage("checking")
             busy = self._busy_notes()
-            with suppress(ChannelClosed):  # The judge will find it dead.
-                worker.channel.send(builds.assignment(worker.scratch))
-            outcome = judge.rule(worker, order.model_copy(update={"shared_device": bool(busy)}), on_stage)
+            for worker, its_builds in zip(workers, builds, strict=True):
+                with suppress(ChannelClosed):  # The judge will find it dead.
+                    worker.channel.send(its_builds.assignment(worker.scratch))
+            outcome = judge.rule(workers, order.model_copy(update={"shared_device": bool(busy)}), on_stage)
             if isinstance(outcome, Ruling) and outcome.worker_lost:
-                outcome.verdict.message += f"The candidate's process {worker.ending()}"
+                outcome.verdict.message += f"The candidate's process {workers[0].ending()}"
         if isinstance(outcome, Ruling):
             outcome.verdict.notes += busy
         return outcome

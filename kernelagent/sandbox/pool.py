@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from kernelagent.errors import MachineError
-from kernelagent.sandbox.evaluator import Evaluator, Machine, Preparation, Stage
+from kernelagent.sandbox.evaluator import Evaluator, Machine, Preparation, Rival, Stage
 from kernelagent.sandbox.profiling.figures import Trace
 from kernelagent.sandbox.verdict import Verdict
 from kernelagent.tasks.task import Task
@@ -53,6 +53,9 @@ class Pool:
 
         return self._on_its_member(task, work)
 
+    def autotune(self, task: Task, *, wait: bool = True) -> Preparation:
+        return self._on_its_member(task, lambda member: member.autotune(task, wait=wait))
+
     def machine_for(self, task: Task) -> Machine:
         return self._pin(task).machine
 
@@ -65,11 +68,12 @@ class Pool:
         sanitize: bool = False,
         stock: bool = False,
         quick: bool = False,
+        rival: Rival | None = None,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
         def work(member: Evaluator) -> Verdict:
             verdict = member.evaluate(
-                task, source, seed, sanitize=sanitize, stock=stock, quick=quick, on_stage=on_stage
+                task, source, seed, sanitize=sanitize, stock=stock, quick=quick, rival=rival, on_stage=on_stage
             )
             if not (first := self._prepared_on.setdefault(task.digest, member.machine)).is_like(member.machine):
                 verdict.notes.append(_moved_note(first, member.machine))

@@ -6,9 +6,10 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from kernelagent.sandbox.baselines import Level
+
 Precision = Literal["strict", "reduced"]
 Mode = Literal["eval", "train"]
-Baseline = Literal["both", "eager"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 
 
@@ -19,8 +20,8 @@ class JudgeSettings(BaseModel):
     """`strict`: as accurate as the reference. `reduced`: TF32, float16 and bfloat16 arithmetic is allowed inside."""
     mode: Mode = "eval"
     """The module's mode. Forward only, under `no_grad`."""
-    baseline: Baseline = "both"
-    """`eager` leaves out `torch.compile`."""
+    baseline: Level = "both"
+    """`both` leaves out the baselines that take minutes to compile, and `eager` all that are compiled."""
     timeout: float = Field(default=60, gt=0, le=86_400)
     """Seconds for one candidate's running. Building and queueing don't count."""
     dtype: Dtype | None = None

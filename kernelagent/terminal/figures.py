@@ -35,7 +35,7 @@ def profile_facts(preparation: Preparation) -> dict[str, str]:
             "; ".join(words.size(listed.size) for listed in sizes) + ". Times are geometric means over these"
         )
         facts["Range"] = words.size_range(preparation) or "only these"
-        at = f", at {words.size(max(sizes, key=lambda listed: listed.eager_ms).size)}"
+        at = f", at {words.size(preparation.slowest_first[0].size)}"
     if profile := preparation.profile:
         facts["Profile"] = _operators(profile) + at
         facts["Floor"] = f"{wording.milliseconds(profile.floor.ms)}, set by {words.BOUNDS[profile.floor.bound]}{at}"
@@ -68,7 +68,7 @@ def sizes(screen: Screen, verdict: Verdict, indent: str = "") -> None:
     for each in verdict.sizes:
         mark = ("SLOWER" * each.timing.is_slower, "bold red")
         rows.append(
-            [indent + words.size(each.size), wording.milliseconds(each.time_ms), wording.speedup(each.timing), mark]
+            [indent + words.size(each.size), wording.milliseconds(each.fastest_ms), wording.speedup(each.timing), mark]
         )
     screen.table(rows)
     if slower := slowdown(verdict):

@@ -130,7 +130,7 @@ def verdict(screen: Screen, verdict: Verdict) -> None:
 
 def _details(screen: Screen, verdict: Verdict) -> None:
     figures.sizes(screen, verdict, indent="    ")
-    for line in figures.memory(verdict) if verdict.extra_bytes else []:
+    for line in wording.surcharges(verdict) + (figures.memory(verdict) if verdict.extra_bytes else []):
         screen.line(f"    {line}")
 
 
@@ -154,7 +154,7 @@ def replay(screen: Screen, replay: Replay, run: Run) -> None:
 
 def _brief(verdict: Verdict | None) -> list[Part]:
     if verdict and verdict.timing:
-        return [status(verdict.status), wording.milliseconds(verdict.time_ms), f"{verdict.timing.speedup:.2f}x"]
+        return [status(verdict.status), wording.milliseconds(verdict.fastest_ms), f"{verdict.timing.speedup:.2f}x"]
     return [status(verdict.status) if verdict else "not judged", "", ""]
 
 

@@ -58,7 +58,7 @@ def test_a_fallback_on_the_users_tensors_gets_its_true_cause(is_right):
         return WRONG if source == CANDIDATE and not is_right else correct()
 
     preparation = PREPARATION.model_copy(update={"user_weights": True})
-    judge = SimpleNamespace(machine=CPU, machine_for=lambda _: CPU, prepare=lambda _: preparation, evaluate=evaluate)
+    judge = SimpleNamespace(machine=CPU, machine_for=lambda _: CPU, autotune=lambda _: preparation, evaluate=evaluate)
     run, lend = run_of((CANDIDATE, correct())), lambda: contextlib.nullcontext(judge)
     if is_right:
         assert "own tensors the export runs the reference" in export(run, OUTPUT, open_evaluator=lend).warnings[0]

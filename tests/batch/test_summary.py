@@ -86,7 +86,7 @@ def test_a_damaged_run_does_not_hide_the_others(batch):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"format": 2}, "Upgrade"), ({"tasks": [{"number": 1, "name": "../x.py"}]}, "outside")]
+    ("change", "cause"), [({"format": 99}, "Upgrade"), ({"tasks": [{"number": 1, "name": "../x.py"}]}, "outside")]
 )
 def test_a_manifest_is_not_trusted(batch, change, cause):
     file = Path("batch/batch.json")

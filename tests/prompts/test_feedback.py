@@ -66,7 +66,7 @@ def test_a_rewrite_is_measured_against_the_floor_of_memory():
 
 
 def test_a_slowdown_at_one_size_is_shown_and_gaps_are_those_of_the_traced_size():
-    listed = [ListedSize(size={"n": n}, eager_ms=4, profile=profile(MATMUL)) for n in (1, 64)]
+    listed = [ListedSize(size={"n": n}, baselines_ms={"eager": 4}, profile=profile(MATMUL)) for n in (1, 64)]
     timed = [
         SizeTiming(size={"n": n}, time_ms=ms, speedup=Speedup(), timing=timing(4 / ms)) for n, ms in ((1, 5), (64, 2))
     ]

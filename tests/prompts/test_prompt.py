@@ -31,13 +31,19 @@ def trace(name):
 
 
 def test_the_first_prompt_gives_the_profile_the_device_and_the_floor():
-    prompt = text(brief(MATMUL, RELU, known={"tf32_ms": 1.5, "eager_ms": 5}, trace=trace("sgemm")))
+    times = {"eager": 5, "compile": 3.5, "compile+graph": 3.2, "eager+tf32": 1.5}
+    kernels = trace("sgemm").model_copy(update={"baseline": "compile"})
+    prompt = text(brief(MATMUL, RELU, known={"baselines_ms": times}, trace=kernels))
+    assert "goes to Python" not in prompt
+    assert "The other 1 ms goes to Python" in text(brief(MATMUL, RELU, known={"baselines_ms": {"eager": 5}}))
     assert not missing(
         prompt,
-        "takes 5 ms, and torch.compile 3.5 ms",
-        "With TF32 matmuls eager would take 1.5 ms",
+        "The time to beat is 3.2 ms, that of torch.compile in a CUDA graph.",
+        "eager PyTorch 5 ms, torch.compile 3.5 ms, eager PyTorch with TF32 1.5 ms (less accurate",
+        "torch.compile launches 3 kernels",
+        "or pay for a copy",
+        "slower on signed inputs",
         "75%, 3 ms: `addmm` on float32[512], float32[1024, 4096], float32[4096, 512] (50 TFLOP/s, 333 GB/s)",
-        "The other 1 ms goes to Python",
         "The floor is 0.5 ms, set by arithmetic",
         "300 MB, or 0.1 ms",
         "2.5 ms: `sgemm`, 2 times",
@@ -141,8 +147,12 @@ def test_only_the_variants_that_are_checked_are_named():
 
 def test_a_range_of_sizes():
     sizes = [
-        ListedSize(size={"seq": 2048}, eager_ms=4, profile=profile(MATMUL, RELU)),
-        ListedSize(size={"seq": 8}, eager_ms=0.05, profile=profile(operator("mv", 0.01), compute_ms=0, memory_ms=0)),
+        ListedSize(size={"seq": 2048}, baselines_ms={"eager": 4}, profile=profile(MATMUL, RELU)),
+        ListedSize(
+            size={"seq": 8},
+            baselines_ms={"eager": 0.05},
+            profile=profile(operator("mv", 0.01), compute_ms=0, memory_ms=0),
+        ),
     ]
     known = {"sizes": sizes, "spans": {"seq": Span(low=8, high=2048, step=8)}, "max_product": 5000}
     prompts = texts(brief(MATMUL, RELU, known=known))

@@ -147,10 +147,10 @@ def test_the_cuda_example_is_right(gpu):
 
 
 @pytest.mark.gpu
-def test_the_matmul_and_graph_recipes_meet_strict(gpu):
+def test_the_matmul_recipes_meet_strict(gpu):
     assert_recipes_right(
         gpu,
-        init="self.fc, self.graphed = nn.Linear(8192, 520), None",
+        init="self.fc, self.packed = nn.Linear(8192, 520), None",
         inputs="torch.rand(264, 8192), torch.randint(-9, 9, (2, 16, 16))",
         arguments="x, tiles",
         reference="""
@@ -158,10 +158,10 @@ def test_the_matmul_and_graph_recipes_meet_strict(gpu):
             return {"mm": y, "softmax": y.softmax(1), "lt": y.relu(), "mma": a @ bt.T}
         """,
         forward="""
-            if self.graphed is None:
+            if self.packed is None:
                 self.packed = pack_split(self.fc.weight)
-                self.graphed = Graphed(lambda x: split_linear(ext.split_rows(x), self.packed) + self.fc.bias, x)
-            y, lt = self.graphed(x), ext.lt_linear(ext.split_rows(x), self.packed, self.fc.bias, True, 1)
+            y = split_linear(ext.split_rows(x), self.packed) + self.fc.bias
+            lt = ext.lt_linear(ext.split_rows(x), self.packed, self.fc.bias, True, 1)
             return {"mm": y, "softmax": y.softmax(1), "lt": lt, "mma": ext.tile(*tiles.half())}
         """,
     )

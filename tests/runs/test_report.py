@@ -14,7 +14,7 @@ from kernelagent.runs.exchange import Request
 from kernelagent.runs.record import Attempt, Variant
 from kernelagent.runs.report.page import render_report, write_report
 from kernelagent.runs.wording import outcome
-from kernelagent.sandbox.evaluator import ListedSize, Span, Value
+from kernelagent.sandbox.evaluator import ListedSize, Span
 from kernelagent.sandbox.profiling.figures import Floor, Kernel, Operator, Profile, Rates, Trace
 from kernelagent.sandbox.verdict import SizeTiming
 from kernelagent.tasks.task import Task
@@ -53,7 +53,10 @@ def profile(floor_ms, name="addmm"):
 
 def full_run(name="gemm"):
     """With all that an old run lacks. The winner is a tuned attempt, slower at one of two sizes."""
-    sizes = [ListedSize(size={name: n}, eager_ms=n, profile=profile(ms, name)) for n, ms in ((1, 1.0), (64, 0.0625))]
+    sizes = [
+        ListedSize(size={name: n}, baselines_ms={"eager": n}, profile=profile(ms, name))
+        for n, ms in ((1, 1.0), (64, 0.0625))
+    ]
     on = bench("cuda", sizes=sizes, spans={name: Span(low=1, high=64)}, profile=sizes[1].profile)
     run = stored_run("run", 1.2, on=on, stop="waiting")
     kernel = Kernel(name=name, calls=1, ms=0.3, own=True, grid=[8, 2], block=[256], registers=40, metrics={name: 81})
@@ -86,7 +89,7 @@ def test_the_profile_the_floor_the_sizes_and_the_state_of_the_search():
         "library gemm 2 1.00 ms 100%",
         "gemm own 1 0.300 ms 75% 8x2 of 256 40 registers gemm 81%",
         "The winner is slower than PyTorch at gemm=1.",
-        "(0.48 to 0.52): slower 25% gemm=64 0.250 ms 2.00 ms - 8.00x over eager PyTorch (7.98 to 8.02) 25%",
+        "(0.48 to 0.52): slower 25% gemm=64 0.250 ms 2.00 ms 2.00 ms 8.00x over eager PyTorch (7.98 to 8.02) 25%",
         "between calls: 3 MiB",
         "waiting for replies. Pending requests 004",
         "002 tune 001: BLOCK=gemm ok",
@@ -161,12 +164,6 @@ def test_pytorch_is_beaten_only_beyond_the_interval(speedup, claim):
     assert re.search(claim, outcome(stored_run("run", speedup))[0])
 
 
-def test_tf32_is_not_shown_for_a_task_without_float32():
-    inputs = [Value(name="x", dtype="bfloat16", shape=[4])]
-    run = stored_run("run", 2.0, on=bench("cuda", tf32_ms=1.9, inputs=inputs))
-    assert "TF32" not in render_report(run)
-
-
 def test_a_profile_with_a_negative_rate_is_left_out():
     spoilt = profile(1.0)
     spoilt.floor.memory_ms, spoilt.rates = -9.0, spoilt.rates.model_copy(update={"bytes_per_second": -1e12})
@@ -176,6 +173,12 @@ def test_a_profile_with_a_negative_rate_is_left_out():
     assert run.preparation.profile is None and "PyTorch was beaten" in render_report(run)
 
 
-def test_tf32_alone_is_set_against_the_faster_baseline():
-    lines = outcome(stored_run("run", 2.0, on=bench("cuda", compile_ms=1.0, tf32_ms=0.25)))
-    assert re.search("TF32 alone.* 4.00x", " ".join(lines))
+def test_the_headline_names_its_baseline_and_has_tf32_beside_it():
+    run = stored_run("run", 2.0)
+    best = run.best.result
+    best.graph_ms, best.speedup.tf32, best.timing.baseline, best.timing.restrided = 0.5, 0.75, "compile+graph", True
+    best.timing.baselines_ms |= {"compile": 1.5, "compile+graph": 1.0, "eager+tf32+graph": 0.375}
+    headline, times, strides, *_ = outcome(run)
+    assert "2.00x over torch.compile in a CUDA graph (1.98 to 2.02), 0.75x with TF32 allowed" in headline
+    assert "1.00 ms (0.500 ms in a graph)" in times and "eager PyTorch with TF32 in a CUDA graph 0.375 ms" in times
+    assert "copy" in strides

@@ -52,7 +52,7 @@ def test_a_winner_that_fails_its_recheck_gives_way():
 def test_verdicts_of_another_bench_are_kept_but_do_not_count():
     stored_run(RUN, 2.0)
     with open_run(RUN) as store:
-        store.change_bench(bench(eager_ms=9.0))
+        store.change_bench(bench(baselines_ms={"eager": 9.0}))
     run = read_run(RUN)
     assert (run.best, run.attempts[0].verdict, run.preparation.eager_ms) == (None, None, 9.0)
     assert (RUN / "attempts/001/verdict-1.json").exists()

@@ -7,13 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernelagent.sandbox.judge.race import enough
 
 from kernelagent.sandbox import devices, sanitizer
 from kernelagent.sandbox.build.request import BuildRequest
 from kernelagent.sandbox.judge import estimates
 from kernelagent.sandbox.judge.comparison import Distance, bound, chunks, distance
 from kernelagent.sandbox.judge.estimates import Round
-from kernelagent.sandbox.judge.race import enough
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 types = st.sampled_from([torch.float32, torch.bfloat16, torch.float64])

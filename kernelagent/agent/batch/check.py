@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from kernelagent.agent.baselines import autotune
 from kernelagent.agent.batch.share import Share, sharing
 from kernelagent.agent.batch.turns import Turns
 from kernelagent.agent.check import name_of
@@ -35,14 +36,16 @@ def check_folders(
     results = []
     with open_evaluator(target, settings, observer) as evaluator, sharing(evaluator) as (turns, pool):
         observer.stage(f"Judging {sum(map(len, paired.values()))} candidates")
-        for result in pool.map(lambda name: _check_task(found[name], paired[name], turns, observer), paired):
+        for result in pool.map(lambda name: _check_task(found[name], paired[name], settings, turns, observer), paired):
             results.append(result)
             for verdict in result.attempts:
                 on_verdict(verdict)
     return results
 
 
-def _check_task(found: Found, files: list[Path], turns: Turns, observer: Observer) -> TaskResult:
+def _check_task(
+    found: Found, files: list[Path], settings: JudgeSettings, turns: Turns, observer: Observer
+) -> TaskResult:
     """Only the first sample is scored, as in KernelBench: the best of several would flatter the figures."""
     if not files:
         return TaskResult(task=found.name, state="not_begun")
@@ -53,7 +56,8 @@ def _check_task(found: Found, files: list[Path], turns: Turns, observer: Observe
         with Share(turns, found.task) as share:
             bench = prepare(share, found.task, TaskObserver(found.name, observer))
             result.device = bench.machine.name
-            result.eager_ms, result.compile_ms = bench.preparation.eager_ms, bench.preparation.compile_ms
+            autotuned = autotune(share, found.task, settings, TaskObserver(found.name, observer))
+            result.baselines_ms = (autotuned or bench.preparation).baselines_ms
             for file in files:
                 result.attempts.append(_judge(share, found.task, file).model_copy(update={"candidate": name_of(file)}))
     except KernelAgentError as error:

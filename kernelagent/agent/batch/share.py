@@ -8,7 +8,7 @@ from typing import Self
 from kernelagent.agent.batch.turns import Turn, Turns
 from kernelagent.agent.judging import judged_at_once
 from kernelagent.errors import MachineError
-from kernelagent.sandbox.evaluator import Evaluator, Machine, Preparation, Stage
+from kernelagent.sandbox.evaluator import Evaluator, Machine, Preparation, Rival, Stage
 from kernelagent.sandbox.profiling.figures import Trace
 from kernelagent.sandbox.verdict import Verdict
 from kernelagent.tasks.task import Task
@@ -50,6 +50,10 @@ class Share:
             self._machine = self._evaluator.machine_for(task)
         return preparation
 
+    def autotune(self, task: Task, *, wait: bool = True) -> Preparation:
+        with self._prepared_turn(task):
+            return self._evaluator.autotune(task, wait=wait)
+
     def evaluate(
         self,
         task: Task,
@@ -59,6 +63,7 @@ class Share:
         sanitize: bool = False,
         stock: bool = False,
         quick: bool = False,
+        rival: Rival | None = None,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
         with self._prepared_turn(task) as turn:
@@ -69,6 +74,7 @@ class Share:
                 sanitize=sanitize,
                 stock=stock,
                 quick=quick,
+                rival=rival,
                 on_stage=lambda stage: self._turns.reached(turn, stage),
             )
 

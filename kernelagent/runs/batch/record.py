@@ -11,7 +11,7 @@ from kernelagent.runs.record import Budget, Header, Steering
 from kernelagent.sandbox.settings import JudgeSettings
 from kernelagent.tasks.task import inside
 
-FORMAT = 1
+FORMAT = 2
 """Raised only when an older version would misread a batch."""
 
 BatchStop = Literal["done", "cost", "minutes", "waiting"]

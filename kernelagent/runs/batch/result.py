@@ -14,6 +14,7 @@ from kernelagent.runs.figures import floor_ms, operator_shares
 from kernelagent.runs.record import Run, Stop, total_usage
 from kernelagent.runs.result import result_of
 from kernelagent.runs.store import read_run
+from kernelagent.sandbox.baselines import BaselineTimes
 from kernelagent.sandbox.profiling.floor import share_of_floor
 from kernelagent.sandbox.verdict import Verdict
 from kernelagent.tasks.discovery import matches
@@ -21,7 +22,7 @@ from kernelagent.tasks.discovery import matches
 State = Literal["correct", "none_correct", "qualified", "refused", "failed", "unfinished", "waiting", "not_begun"]
 
 
-class TaskResult(BaseModel):
+class TaskResult(BaselineTimes, BaseModel):
     task: str
     """Its name in the batch, such as `level1/19_ReLU.py`."""
     state: State
@@ -31,8 +32,6 @@ class TaskResult(BaseModel):
     run: Path | None = None
     """Its own run, once it has qualified."""
     device: str | None = None
-    eager_ms: float | None = None
-    compile_ms: float | None = None
     floor_ms: float | None = None
     """With `SIZES`, the geometric mean, as the other times are."""
     share_of_floor: float | None = None
@@ -93,8 +92,7 @@ def task_result(batch: Batch, entry: Entry) -> TaskResult:
         error=entry.error,
         run=run.folder,
         device=run.machine.name,
-        eager_ms=run.preparation.eager_ms,
-        compile_ms=run.preparation.compile_ms,
+        baselines_ms=run.preparation.baselines_ms,
         floor_ms=floor_ms(run.preparation),
         share_of_floor=share_of_floor(run.preparation, result.best) if result.best else None,
         slowest_operator=next(iter(shares), None),

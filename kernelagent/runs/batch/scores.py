@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from kernelagent.runs.exchange import Usage
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.sandbox.verdict import Speedup, Verdict
 
 THRESHOLDS = ("0", "0.5", "0.8", "1", "1.5", "2")
 """The values of p that KernelBench reports."""
@@ -31,22 +31,24 @@ class Score(BaseModel):
     share_correct: float
     eager: Speeds
     compile: Speeds | None
-    """None if no task was timed against torch.compile."""
+    """None if no task has this speed-up, as with those below."""
+    best: Speeds | None
+    tf32: Speeds | None
     usage: Usage
 
 
 def score(name: str, winners: Sequence[Verdict | None], usage: Usage) -> Score:
     """`winners` has each task's best correct candidate, or None."""
     correct = [verdict.speedup for verdict in winners if verdict]
-    compiled = _speeds([speedup.compile for speedup in correct], len(winners))
+    speeds = {name: _speeds([getattr(each, name) for each in correct], len(winners)) for name in Speedup.model_fields}
     return Score(
         name=name,
         tasks=len(winners),
         correct=len(correct),
         share_correct=len(correct) / len(winners),
-        eager=_speeds([speedup.eager for speedup in correct], len(winners)),
-        compile=compiled if compiled.measured else None,
         usage=usage,
+        eager=speeds.pop("eager"),
+        **{name: each if each.measured else None for name, each in speeds.items()},
     )
 
 

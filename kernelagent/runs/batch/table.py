@@ -6,6 +6,7 @@ import io
 from kernelagent.runs.batch.result import BatchResult, TaskResult, score_of
 from kernelagent.runs.batch.scores import THRESHOLDS, Score
 from kernelagent.runs.wording import printable
+from kernelagent.sandbox.verdict import Speedup
 
 SUMMARY = "summary.csv"
 _SPEEDS = ["measured", "geometric_mean", "median", *(f"fast_{p}" for p in THRESHOLDS)]
@@ -15,6 +16,8 @@ _COLUMNS = [
     *(f"{baseline}_{figure}" for baseline in ("eager", "compile") for figure in _SPEEDS),
     *["attempts", "input_tokens", "output_tokens", "cost_usd", "device", "error"],
     *_PROFILE,
+    *["graph_ms", "best_baseline", "best_baseline_ms"],
+    *(f"{baseline}_{figure}" for baseline in ("best", "tf32") for figure in _SPEEDS),
 ]
 SIGNATURE = ",".join(_COLUMNS[:6])
 
@@ -36,6 +39,9 @@ def _task_row(task: TaskResult) -> dict[str, object]:
     return _score_row("task", score_of(task.task, [task])) | {
         "state": task.state,
         "time_ms": task.best.time_ms if task.best else None,
+        "graph_ms": task.best.graph_ms if task.best else None,
+        "best_baseline": baselines.best_baseline,
+        "best_baseline_ms": baselines.best_ms,
         "eager_ms": baselines.eager_ms,
         "compile_ms": baselines.compile_ms,
         "attempts": len(task.attempts),
@@ -47,8 +53,8 @@ def _task_row(task: TaskResult) -> dict[str, object]:
 
 def _score_row(scope: str, score: Score) -> dict[str, object]:
     row: dict[str, object] = {"scope": scope, **dict(score), **dict(score.usage)}
-    for baseline, speeds in (("eager", score.eager), ("compile", score.compile)):
-        if speeds:
+    for baseline in Speedup.model_fields:
+        if speeds := getattr(score, baseline):
             figures = [speeds.measured, speeds.geometric_mean, speeds.median, *speeds.fast_p.values()]
             row |= {f"{baseline}_{name}": figure for name, figure in zip(_SPEEDS, figures, strict=True)}
     return row

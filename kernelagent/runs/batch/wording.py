@@ -16,6 +16,12 @@ STOPS = {
     "waiting": "The batch waits for replies.",
     None: "The batch is under way, or was cut short.",
 }
+_OVER = {
+    "best": "PyTorch's best",
+    "tf32": "PyTorch's best with TF32 allowed",
+    "eager": "eager PyTorch",
+    "compile": "torch.compile",
+}
 METHOD = (
     "The share correct and fast_p (correct, with a speed-up above p) are of all tasks, so one that was refused, failed "
     "or is unfinished without a correct candidate counts against them. The geometric mean and the median leave those "
@@ -44,11 +50,11 @@ def devices(tasks: list[TaskResult]) -> str:
 
 def task_rows(tasks: list[TaskResult], *, dry_run: bool) -> list[list[str]]:
     """With a heading. The state is the second column."""
-    heading, rows = ["Task", "State", "Eager", "Compile"], [_task_row(task) for task in tasks]
+    heading, rows = ["Task", "State", "Eager", "Best baseline"], [_task_row(task) for task in tasks]
     if dry_run:
         profiled = [[*row[:4], *_profile(task)] for row, task in zip(rows, tasks, strict=True)]
         return [[*heading, "Floor", "Slowest operator"], *profiled]
-    return [[*heading, "Best", "Over eager", "Over compile", "Of floor", "Attempts", "Tokens", "Cost"], *rows]
+    return [[*heading, "Ours", "Speed-up", "With TF32", "Over eager", "Of floor", "Attempts", "Tokens", "Cost"], *rows]
 
 
 def _profile(task: TaskResult) -> list[str]:
@@ -60,8 +66,8 @@ def _task_row(task: TaskResult) -> list[str]:
     best = task.best
     # The baselines as they were timed beside the winner, so that the row's figures agree.
     baselines = best.timing if best and best.timing else task
-    times = [baselines.eager_ms, baselines.compile_ms, best.time_ms if best else None]
-    speedups = [best.speedup.eager, best.speedup.compile] if best else [None, None]
+    times = [baselines.eager_ms, baselines.best_ms, best.fastest_ms if best else None]
+    speedups = [best.timing.speedup, best.speedup.tf32, best.speedup.eager] if best and best.timing else [None] * 3
     figures = [*map(wording.milliseconds, times), *map(_times, speedups), floor_share(task.share_of_floor)]
     return [task.task, state(task), *figures, str(len(task.attempts)), *_spent(task.usage)]
 
@@ -72,9 +78,9 @@ def score_tables(summary: Summary) -> dict[str, list[list[str]]]:
     totals = [[s.name, str(s.tasks), f"{s.correct} ({s.share_correct:.0%})", *_spent(s.usage)] for s in scores]
     tables = {"Correct": [["Folder", "Tasks", "Correct", "Tokens", "Cost"], *totals]}
     heading = ["Folder", "Timed", "Geometric mean", "Median", *(f"fast_{p}" for p in THRESHOLDS)]
-    tables["Speed-up over eager PyTorch"] = [heading, *(_speed_row(s, s.eager) for s in scores)]
-    if summary.overall.compile:
-        tables["Speed-up over torch.compile"] = [heading, *(_speed_row(s, s.compile) for s in scores)]
+    for name, title in _OVER.items():
+        if getattr(summary.overall, name):
+            tables[f"Speed-up over {title}"] = [heading, *(_speed_row(s, getattr(s, name)) for s in scores)]
     return tables
 
 

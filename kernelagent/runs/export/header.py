@@ -23,7 +23,7 @@ def header_lines(run: Run, attempt: Attempt, preparation: Preparation) -> list[s
         *([f"Serves: {figures.size_range(preparation)}."] if preparation.spans else []),
         f"Time{', as geometric means over the sizes' if verdict.sizes else ''}: {wording.gist(verdict)}.",
         *(
-            f"At {figures.size(each.size)}: {wording.milliseconds(each.time_ms)}, {wording.speedup(each.timing)}."
+            f"At {figures.size(each.size)}: {wording.milliseconds(each.fastest_ms)}, {wording.speedup(each.timing)}."
             for each in verdict.sizes
         ),
     ]

@@ -7,7 +7,7 @@ from kernelagent.runs import figures
 from kernelagent.runs.record import Attempt, Run
 
 WIDTH, HEIGHT = 880, 300
-LEFT, RIGHT, TOP, BOTTOM = 48, 740, 16, 260
+LEFT, RIGHT, TOP, BOTTOM = 48, 700, 16, 260
 LABEL_HEIGHT = 14
 HEADROOM = 4
 """A floor further above all else than this would flatten the chart, so it is only named."""
@@ -38,7 +38,7 @@ class Chart(NamedTuple):
 
 
 def chart_of(run: Run) -> Chart:
-    """Everything is a speed-up over the faster baseline, as the headline is."""
+    """Everything is a speed-up over the best baseline, as the headline is."""
     levels = _baseline_levels(run)
     timings = [attempt.result.timing for attempt in run.attempts if attempt.result and attempt.result.timing]
     heights = [1.0, *levels.values(), *(timing.speedup for timing in timings)]
@@ -68,14 +68,12 @@ def chart_of(run: Run) -> Chart:
 
 
 def _baseline_levels(run: Run) -> dict[str, float]:
-    known = run.preparation
-    times = {"eager": known.eager_ms, "torch.compile": known.compile_ms, "TF32 alone": figures.tf32_ms(known)}
-    return {label: level for label, time in times.items() if (level := _level(run, time))}
+    return {name: level for name, time in run.preparation.notable_ms.items() if (level := _level(run, time))}
 
 
 def _level(run: Run, time: float | None) -> float | None:
-    faster = min(filter(None, [run.preparation.eager_ms, run.preparation.compile_ms]), default=None)
-    return faster / time if faster and time else None
+    best = run.preparation.best_ms
+    return best / time if best and time else None
 
 
 def _round_step(least: float) -> float:

@@ -22,8 +22,7 @@ _FORMATS = {"float32": "float32", "tf32": "TF32", "half": "half precision"}
 
 def profiles(preparation: Preparation) -> list[tuple[str, Profile]]:
     """With the size of each, the slowest first."""
-    listed = sorted(preparation.sizes, key=lambda each: each.eager_ms, reverse=True)
-    found = [(figures.size(each.size), each.profile) for each in listed if each.profile]
+    found = [(figures.size(each.size), each.profile) for each in preparation.slowest_first if each.profile]
     return found or ([("", preparation.profile)] if preparation.profile else [])
 
 
@@ -61,11 +60,11 @@ def _resources(kernel: Kernel) -> str:
 
 
 def sizes(preparation: Preparation, verdict: Verdict) -> Rows:
-    rows: Rows = [["Size", "Time", "Eager", "Compile", "Speed-up", "Of floor"]]
+    rows: Rows = [["Size", "Time", "Eager", "Best baseline", "Speed-up", "Of floor"]]
     for each in verdict.sizes:
         profile = next((listed.profile for listed in preparation.sizes if listed.size == each.size), None)
-        share = profile.floor.share(each.time_ms) if profile else None
-        times = map(wording.milliseconds, (each.time_ms, each.timing.eager_ms, each.timing.compile_ms))
+        share = profile.floor.share(each.fastest_ms) if profile else None
+        times = map(wording.milliseconds, (each.fastest_ms, each.timing.eager_ms, each.timing.best_ms))
         speedup = wording.speedup(each.timing)
         marked = Cell(f"{speedup}: slower", "bad") if each.timing.is_slower else speedup
         rows.append([figures.size(each.size), *times, marked, figures.floor_share(share)])

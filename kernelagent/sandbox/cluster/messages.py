@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from kernelagent.sandbox.evaluator import Machine, Preparation, Stage
+from kernelagent.sandbox.evaluator import Machine, Preparation, Rival, Stage
 from kernelagent.sandbox.profiling.figures import Trace
 from kernelagent.sandbox.settings import JudgeSettings
 from kernelagent.sandbox.verdict import Verdict
@@ -46,13 +46,15 @@ class Call(BaseModel):
     """One call of the `Evaluator` Protocol."""
 
     member: int
-    method: Literal["prepare", "evaluate", "trace", "release"]
+    method: Literal["prepare", "autotune", "evaluate", "trace", "release"]
     task: Task
     source: str = ""
     seed: int = 0
     sanitize: bool = False
     stock: bool = False
     quick: bool = False
+    rival: Rival | None = None
+    wait: bool = True
 
 
 class Failure(BaseModel):

@@ -36,6 +36,8 @@ class Node:
         match call.method:
             case "prepare":
                 return Answer(preparation=self._local.prepare(call.task))
+            case "autotune":
+                return Answer(preparation=self._local.autotune(call.task, wait=call.wait))
             case "evaluate":
                 verdict = self._local.evaluate(
                     call.task,
@@ -44,6 +46,7 @@ class Node:
                     sanitize=call.sanitize,
                     stock=call.stock,
                     quick=call.quick,
+                    rival=call.rival,
                     on_stage=on_stage,
                 )
                 return Answer(verdict=verdict)

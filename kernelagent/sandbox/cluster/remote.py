@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from kernelagent.errors import UsageError
 from kernelagent.sandbox.cluster.connection import Connection
 from kernelagent.sandbox.cluster.messages import Call, Join, Member
-from kernelagent.sandbox.evaluator import Machine, Preparation, Stage
+from kernelagent.sandbox.evaluator import Machine, Preparation, Rival, Stage
 from kernelagent.sandbox.profiling.figures import Trace
 from kernelagent.sandbox.settings import JudgeSettings
 from kernelagent.sandbox.verdict import Verdict
@@ -26,6 +26,11 @@ class RemoteEvaluator:
         assert answer.preparation
         return answer.preparation
 
+    def autotune(self, task: Task, *, wait: bool = True) -> Preparation:
+        answer = self._connection.call(Call(member=self._index, method="autotune", task=task, wait=wait))
+        assert answer.preparation
+        return answer.preparation
+
     def machine_for(self, task: Task) -> Machine:
         return self.machine
 
@@ -38,10 +43,12 @@ class RemoteEvaluator:
         sanitize: bool = False,
         stock: bool = False,
         quick: bool = False,
+        rival: Rival | None = None,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
         # Fit for a message, and still too long for the node if it was too long.
         source = source[: MAX_SOURCE_BYTES + 1].encode(errors="replace").decode()
+        rival = rival and Rival(source=rival.source.encode(errors="replace").decode(), verdict=rival.verdict)
         call = Call(
             member=self._index,
             method="evaluate",
@@ -51,6 +58,7 @@ class RemoteEvaluator:
             sanitize=sanitize,
             stock=stock,
             quick=quick,
+            rival=rival,
         )
         answer = self._connection.call(call, on_stage)
         assert answer.verdict

@@ -3,25 +3,26 @@
 import gc
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernelagent.sandbox.harness.buffer import dense_strides, footprint
+from kernelagent.sandbox.harness.buffer import Buffer, dense_strides, footprint
+from kernelagent.sandbox.harness.graphs import Model
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.protocol import Turn
 from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
 
-Model = Callable[..., Any]
-
 REHEARSAL_MS = 1.5
 _TAIL = 64
+_NO_INPUTS = Inputs.split([])
 
 
 class Result(NamedTuple):
+    inputs: Inputs
     outputs: Outputs
     delivered: Outputs
     """Their copies, made as the call ended."""
@@ -49,15 +50,17 @@ class Caller:
         self.calling = False
         return output, nanoseconds
 
-    def take_turn(
-        self, model: Model, turn: Turn, batch: list[Inputs], places: list[Outputs], rehearsal: Inputs | None
-    ) -> list[Result]:
-        arguments = [inputs.arguments() for inputs in batch]
+    def take_turn(self, models: list[Model], turn: Turn, buffer: Buffer, places: list[Outputs]) -> list[Result]:
+        """`models` has one for each of the turn's calls, the rehearsal included. A replay takes no arguments."""
+        batch = [_NO_INPUTS if turn.replay else buffer.inputs(call) for call in turn.all_calls]
+        counted = list(zip(models, batch, [inputs.arguments() for inputs in batch], places, strict=False))
         call = self._timed if turn.timed else self._untimed
         with _undisturbed(turn.core):
-            if rehearsal:
-                self._rehearse(model, rehearsal)
-            results = [call(model, *each) for each in zip(arguments, places, strict=True)]
+            if turn.rehearsal:
+                self._rehearse(models[-1], batch[-1])
+            results = [
+                self._result(inputs, *call(model, arguments, to), to) for model, inputs, arguments, to in counted
+            ]
             self._bound[1]()
         return results
 
@@ -68,21 +71,21 @@ class Caller:
         while clock() < end:
             self.time(model, inputs.map(lambda _, tensor: tensor.detach()).arguments())
 
-    def _timed(self, model: Model, arguments: list[Any], places: Outputs) -> Result:
-        return self._result(*self.time(model, arguments), places)
+    def _timed(self, model: Model, arguments: list[Any], _: Outputs) -> tuple[Any, int]:
+        return self.time(model, arguments)
 
-    def _untimed(self, model: Model, arguments: list[Any], places: Outputs) -> Result:
+    def _untimed(self, model: Model, arguments: list[Any], places: Outputs) -> tuple[Any, int]:
         """On poisoned memory; and the outputs are read as a caller would read them, without waiting for the device."""
         with self._hardware.poisoned([place.nbytes for place in places.values()]):
             self.calling = True
             output = model(*arguments)
             self.calling = False
-        return self._result(output, 1, places)
+        return output, 1
 
-    def _result(self, output: Any, nanoseconds: int, places: Outputs) -> Result:
+    def _result(self, inputs: Inputs, output: Any, nanoseconds: int, places: Outputs) -> Result:
         outputs = flatten(output, self._hardware.device)
         delivered = {name: self._deliver(tensor, places.get(name)) for name, tensor in outputs.items()}
-        return Result(outputs, delivered, nanoseconds)
+        return Result(inputs, outputs, delivered, nanoseconds)
 
     def _deliver(self, output: Tensor, place: Tensor | None) -> Tensor:
         """The copy; or the output itself, if there is no place of its kind."""

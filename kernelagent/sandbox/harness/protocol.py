@@ -53,15 +53,31 @@ class Prepared(BaseModel):
     preparation: Preparation
     task_bytes: int = 0
     """Inputs, outputs and weights together."""
+    has_room_for_a_rival: bool = False
     caveats: list[str] = []
     """Notes for every verdict."""
 
 
+class Autotune(BaseModel):
+    """Asks for the slow baselines. The judge has the lease, and answers with `Prepared`."""
+
+    lost: dict[str, str]
+
+
+class Lease(BaseModel):
+    """Gives the device up while kernels compile, or asks for it back. The answer is the same message."""
+
+    held: bool
+
+
 class Judge(BaseModel):
-    """Followed by the worker's channel and leash."""
+    """Followed by the worker's channel and leash, and then by those of the rival's worker."""
 
     seed: int
     quick: bool = False
+    rival: Verdict | None = None
+    no_replay: str = ""
+    """Why the candidate is not to be captured in a CUDA graph."""
     shared_device: bool = False
     """Another program is on the GPU, so a slow baseline says nothing about the candidate."""
 
@@ -76,6 +92,8 @@ class Ruling(BaseModel):
     """Only the main process can learn why."""
     doubtful: bool = False
     """A busy machine could have caused this refusal, so it stands only if it recurs."""
+    no_replay: str = ""
+    """It failed once it had been captured in a CUDA graph, for this reason. It is to be judged again without that."""
     variant: str = "own"
     """The kind of input that was in use."""
     size: Size | None = None
@@ -142,6 +160,8 @@ class Call(BaseModel):
     inputs: list[Slot]
     outputs: dict[str, Slot]
     """Where each output goes, if it has this shape and type."""
+    strides: dict[str, list[int]] = {}
+    """Those of the reference's outputs."""
 
 
 class Turn(BaseModel):
@@ -150,6 +170,25 @@ class Turn(BaseModel):
     rehearsal: Call | None = None
     """Repeated for a moment before the calls, on inputs of its own. It is neither counted nor checked."""
     core: int | None = None
+    restride: bool = False
+    """Each call ends with a copy of its outputs to the reference's strides."""
+    replay: bool = False
+    """These are the calls of the last `Capture`, and their graphs are replayed."""
+
+    @property
+    def all_calls(self) -> list[Call]:
+        return [*self.calls, self.rehearsal] if self.rehearsal else self.calls
+
+
+class Capture(BaseModel):
+    """Asks for a CUDA graph of each of the turn's calls."""
+
+    turn: Turn
+
+
+class Captured(BaseModel):
+    obstacle: str = Field(default="", max_length=400)
+    """Why there are no graphs."""
 
 
 class Timed(BaseModel):
@@ -163,6 +202,10 @@ class Report(BaseModel):
     """For each call, the type, shape and device of each output."""
     strides: list[dict[str, list[Annotated[int, Field(ge=0, lt=2**62)]]]]
     """Outputs are delivered in their own order in memory, so that delivering costs the same whatever that is."""
+    other_strides: bool
+    """An output's strides differ from the reference's."""
+    aliases: list[tuple[str, str]] = Field(max_length=1000)
+    """Of the last call: each output that shares memory, and with what."""
     called_extension: bool
 
 

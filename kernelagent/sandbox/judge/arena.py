@@ -38,7 +38,9 @@ class Arena:
             slots, end = lay_out(inputs.tensors, end + self._chance.randrange(_SHIFTS) * ALIGNMENT)
             returned = {name: tensor for name, tensor in outputs.items() if name.startswith("output")}
             places, end = lay_out(returned.values(), end, packed=True)
-            calls.append(Call(template=inputs.template, inputs=slots, outputs=dict(zip(returned, places, strict=True))))
+            strides = {name: list(tensor.stride()) for name, tensor in returned.items()}
+            named = dict(zip(returned, places, strict=True))
+            calls.append(Call(template=inputs.template, inputs=slots, outputs=named, strides=strides))
         return calls
 
     def fill(self, calls: list[Call], batch: list[Inputs]) -> None:

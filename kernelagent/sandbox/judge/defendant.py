@@ -11,6 +11,8 @@ from kernelagent.sandbox.harness.buffer import lay_out
 from kernelagent.sandbox.harness.protocol import (
     Attach,
     Call,
+    Capture,
+    Captured,
     Failed,
     Held,
     Idle,
@@ -77,6 +79,10 @@ class Defendant:
     def held_bytes(self) -> int:
         self.seconds_left += _WEIGHING_SECONDS
         return self._ask(Weigh(), Held).bytes
+
+    def capture(self, turn: Turn) -> str:
+        """Returns the obstacle, if there is one."""
+        return self._ask(Capture(turn=turn), Captured).obstacle
 
     def take_turn(self, turn: Turn) -> Testimony:
         start = time.perf_counter_ns()

@@ -10,7 +10,6 @@ from kernelagent.sandbox.harness.buffer import lay_out
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint
 from kernelagent.sandbox.judge.accuracy import own_errors
-from kernelagent.sandbox.judge.baselines import Baselines
 from kernelagent.sandbox.judge.comparison import bound, count_not_finite, distance
 from kernelagent.sandbox.judge.dossier import SEED, Course, Dossier, input_values, on_meta, same_shapes, tensor_values
 from kernelagent.sandbox.judge.reference import Reference
@@ -21,7 +20,6 @@ from kernelagent.sandbox.judge.survey import Survey
 from kernelagent.sandbox.judge.variants import VARIANTS
 from kernelagent.sandbox.judge.weights import batch_norms
 from kernelagent.sandbox.profiling.figures import Size
-from kernelagent.sandbox.profiling.operators import Profiler
 from kernelagent.sandbox.sources import class_sources
 from kernelagent.sandbox.worker.weights import gather
 
@@ -56,11 +54,6 @@ class Qualification:
         self.hardware.release()
         self.steps.optional("sources", "The model is not shown the source of imported classes", self._find_sources)
         return self.dossier
-
-    def measure_baselines(self, profiler: Profiler) -> None:
-        baselines = Baselines(self.reference, self.hardware, self.dossier, self.steps, lambda c: self._inputs(c.size))
-        baselines.measure(profiler)
-        self._drawn = None
 
     def _inputs(self, size: Size | None = None) -> Inputs:
         """The last draw is kept, since a large one takes a while."""

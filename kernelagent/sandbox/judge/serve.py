@@ -2,25 +2,36 @@
 
 import gc
 import importlib
-import os
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
 import torch
 
 from kernelagent.sandbox.evaluator import Preparation
 from kernelagent.sandbox.harness import hardware
-from kernelagent.sandbox.harness.modules import explain
-from kernelagent.sandbox.harness.protocol import Begin, Judge, NeedsBuild, Prepare, Prepared, Progress, Ruling, Trying
+from kernelagent.sandbox.harness.modules import explain, use_compile_cache
+from kernelagent.sandbox.harness.protocol import (
+    Autotune,
+    Begin,
+    Judge,
+    Lease,
+    NeedsBuild,
+    Prepare,
+    Prepared,
+    Progress,
+    Ruling,
+    Trying,
+)
 from kernelagent.sandbox.harness.values import NotPlain
 from kernelagent.sandbox.judge.arena import Arena
+from kernelagent.sandbox.judge.baselines import Baselines
 from kernelagent.sandbox.judge.checks import Checks
 from kernelagent.sandbox.judge.defendant import Defendant
-from kernelagent.sandbox.judge.dossier import Dossier
+from kernelagent.sandbox.judge.dossier import SEED, Dossier
 from kernelagent.sandbox.judge.qualification import Qualification
-from kernelagent.sandbox.judge.race import schedule
 from kernelagent.sandbox.judge.reference import Reference
 from kernelagent.sandbox.judge.refusal import Unfit
+from kernelagent.sandbox.judge.rounds import schedule
 from kernelagent.sandbox.judge.sizes import named
 from kernelagent.sandbox.judge.steps import DeviceLost, Steps
 from kernelagent.sandbox.judge.trial import Trial
@@ -37,6 +48,7 @@ class Case(NamedTuple):
     reference: Reference
     dossier: Dossier
     data: UserTensors
+    baselines: Baselines
 
 
 def serve(channel: Channel) -> None:
@@ -56,16 +68,24 @@ def serve(channel: Channel) -> None:
     caveats = [f"Not checked on these input variants, which the task turns off: {', '.join(facts.skipped_variants)}."]
     caveats = caveats if facts.skipped_variants else []
     facts.notes += caveats
-    channel.send(Prepared(preparation=facts, task_bytes=case.dossier.task_bytes, caveats=caveats))
+    prepared = Prepared(
+        preparation=facts,
+        task_bytes=case.dossier.task_bytes,
+        has_room_for_a_rival=case.baselines.allows_a_rival(),
+        caveats=caveats,
+    )
+    channel.send(prepared)
     while True:
-        outcome = _try_candidate(channel, case, device, channel.receive(Judge))
+        order: Judge | Autotune = channel.receive((Judge, Autotune))
+        if isinstance(order, Autotune):
+            _autotune(channel, case, device, order)
+        outcome = prepared if isinstance(order, Autotune) else _try_candidate(channel, case, device, order)
         _tidy(case.reference, device)
         channel.send(outcome)
 
 
 def _begin(order: Begin) -> None:
-    if order.compile_cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_HOME"] = str(order.compile_cache)
+    use_compile_cache(order.compile_cache)
     if order.import_compiler:
         with suppress(ImportError):  # torch.compile will meet it again, and then it is reported.
             importlib.import_module("torch._inductor.compile_fx")
@@ -83,24 +103,42 @@ def _qualify(channel: Channel, request: Prepare, device: hardware.Hardware) -> C
         raise
     # Before torch.compile, so that a bad file is told at once.
     data = admit(request.data, reference, dossier, steps)
-    qualification.measure_baselines(Profiler(device, request.job.settings.precision, request.rates))
-    return Case(reference, dossier, data)
+    del qualification
+    baselines = Baselines(reference, device, dossier)
+    baselines.measure(steps, Profiler(device, request.job.settings.precision, request.rates))
+    return Case(reference, dossier, data, baselines)
+
+
+def _autotune(channel: Channel, case: Case, device: hardware.Hardware, order: Autotune) -> None:
+    def ask_for_lease(held: bool) -> None:
+        channel.send(Lease(held=held))
+        channel.receive(Lease)
+
+    steps = Steps(device, order.lost, lambda step: channel.send(Trying(step=step)))
+    case.reference.reseed(SEED)  # The last trial may have left the user's own weights in it.
+    case.baselines.autotune(steps, ask_for_lease)
+    case.dossier.preparation.notes += steps.notes
 
 
 def _try_candidate(channel: Channel, case: Case, device: hardware.Hardware, order: Judge) -> Ruling | NeedsBuild:
-    reference, dossier, data = case
-    worker, leash = map(Channel.from_fd, channel.receive_fds(2))
+    reference, dossier, data, baselines = case
+    ends = [Channel.from_fd(fd) for fd in channel.receive_fds(4 if order.rival else 2)]
     reference.has_float64 = dossier.has_float64
     reference.reseed(order.seed)
     arena = Arena(device, dossier, [schedule(course, device).draws for course in dossier.courses])
     if data.description:
         arena.buffer.bytes.zero_()  # The driver may hand back memory that held the user's tensors.
         device.synchronize()
-    defendant = Defendant(worker, leash.fileno(), arena, reference)
+    defendant, *rivals = (
+        Defendant(worker, leash.fileno(), arena, reference) for worker, leash in zip(ends[::2], ends[1::2], strict=True)
+    )
     checks = Checks(reference, dossier, device, arena, defendant, order.seed)
-    with closing(worker), closing(leash), closing(arena.buffer):
+    with ExitStack() as stack, closing(arena.buffer):
+        for end in ends:
+            stack.callback(end.close)
         try:
-            return Trial(checks, order, data, lambda: channel.send(Progress(stage="timing"))).run()
+            trial = Trial(checks, baselines, order, data, next(iter(rivals), None))
+            return trial.run(lambda: channel.send(Progress(stage="timing")))
         except BufferError as error:
             # Qualification saw too few draws to know. The retry has more room, and plans each call by its own shapes.
             dossier.shapes_vary = True

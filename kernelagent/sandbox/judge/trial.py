@@ -2,31 +2,40 @@
 
 from collections.abc import Callable
 
+import torch
+
 from kernelagent.sandbox.harness.protocol import Judge, NeedsBuild, Ruling
 from kernelagent.sandbox.judge import estimates, private, tour
+from kernelagent.sandbox.judge.baselines import Baselines
 from kernelagent.sandbox.judge.checks import Checks
-from kernelagent.sandbox.judge.race import Race
+from kernelagent.sandbox.judge.defendant import Defendant
 from kernelagent.sandbox.judge.refusal import Stop, refusal
 from kernelagent.sandbox.judge.sizes import named
+from kernelagent.sandbox.judge.summary import summary
+from kernelagent.sandbox.judge.timing import Timer
 from kernelagent.sandbox.judge.user_data import UserTensors
 from kernelagent.sandbox.profiling.figures import Size
 from kernelagent.sandbox.verdict import Verdict
 from kernelagent.sandbox.worker.memory import weight_bytes
+from kernelagent.sandbox.worker.weights import gather
 
 _MIB = 1 << 20
+_NO_ROOM = Verdict(status="runtime_error", message="its graph does not fit in memory")
 
 
 class Trial:
-    def __init__(self, checks: Checks, order: Judge, data: UserTensors, on_timing: Callable[[], None]) -> None:
-        self._checks, self._data, self._on_timing = checks, data, on_timing
+    def __init__(
+        self, checks: Checks, baselines: Baselines, order: Judge, data: UserTensors, rival: Defendant | None
+    ) -> None:
+        self._checks, self._order, self._data, self._rival = checks, order, data, rival
         self._reference, self._dossier, self._defendant = checks.reference, checks.dossier, checks.defendant
-        self._races = [Race(checks, course, order) for course in self._dossier.courses]
+        self._timers = [Timer(checks, baselines, course, order) for course in self._dossier.courses]
 
-    def run(self) -> Ruling | NeedsBuild:
+    def run(self, on_timing: Callable[[], None]) -> Ruling | NeedsBuild:
         try:
             unlisted = self._check()
+            on_timing()
             verdict = self._time()
-            self._weigh(verdict)
             private.check(self._checks, self._data)
         except Stop as stop:
             return self._placed(stop.outcome) if isinstance(stop.outcome, Ruling) else stop.outcome
@@ -38,8 +47,9 @@ class Trial:
 
     def _check(self) -> list[Size]:
         self._defendant.attach(tight=self._dossier.tight)
-        for race in self._races:
-            race.calibrate()
+        self._with_the_rival(lambda rival: rival.attach(tight=self._dossier.tight))
+        for timer in self._timers:
+            timer.rounds.calibrate(shared_device=self._order.shared_device)
         self._checks.run()
         unlisted = tour.check(self._checks)
         self._reference.forget_float64()
@@ -48,28 +58,50 @@ class Trial:
         return unlisted
 
     def _time(self) -> Verdict:
-        self._on_timing()
-        for race in self._races:
-            if len(self._races) > 1:
+        self._with_the_rival(lambda rival: rival.load(gather(self._reference.model)))
+        for timer in self._timers:
+            if len(self._timers) > 1:
                 self._defendant.renew()
-            race.run()
+            timer.time_calls(self._rival)
         self._checks.size = None
         if not self._defendant.called_extension:
             raise refusal("rejected", "It never calls an extension of its own during forward, so no kernel of its ran.")
-        for race in self._races:
-            race.check_honesty()
-        if self._reference.sizes:
-            verdict = estimates.verdict_over_sizes([(race.course.size, race.rounds) for race in self._races])
-        else:
-            verdict = estimates.verdict(self._races[0].rounds)
-        verdict.accuracy = self._checks.accuracy
+        weights = weight_bytes(self._reference.model)
+        extra_bytes = max(0, self._defendant.held_bytes() - weights)
+        self._time_replays()
+        verdict = estimates.verdict([timer.measured for timer in self._timers])
+        verdict.accuracy, verdict.extra_bytes = self._checks.accuracy, extra_bytes
+        verdict.message = summary(verdict, next((timer.obstacle for timer in self._timers if timer.obstacle), ""))
+        if extra_bytes >= max(_MIB, weights / 10):
+            verdict.message += f" Between calls it holds {extra_bytes / _MIB:,.1f} MiB beyond the weights."
         return verdict
 
-    def _weigh(self, verdict: Verdict) -> None:
-        weights = weight_bytes(self._reference.model)
-        verdict.extra_bytes = max(0, self._defendant.held_bytes() - weights)
-        if verdict.extra_bytes >= max(_MIB, weights / 10):
-            verdict.message += f" Between calls it holds {verdict.extra_bytes / _MIB:,.1f} MiB beyond the weights."
+    def _time_replays(self) -> None:
+        try:
+            for timer in self._timers:
+                self._defendant.renew()
+                timer.time_replays(self._rival)
+        except (Stop, torch.OutOfMemoryError) as error:
+            outcome = error.outcome if isinstance(error, Stop) else Ruling(verdict=_NO_ROOM)
+            if isinstance(outcome, NeedsBuild) or not self._is_captured:
+                raise
+            outcome.no_replay = " ".join(outcome.verdict.message.split())[-300:].rstrip(".") or "its process crashes"
+            raise Stop(outcome) from None
+        self._checks.size = None
+        if self._is_captured and self._data.description:
+            self._defendant.load(gather(self._reference.model))  # A replay may have left this instance in any state.
+
+    @property
+    def _is_captured(self) -> bool:
+        return any(timer.is_captured for timer in self._timers)
+
+    def _with_the_rival(self, step: Callable[[Defendant], object]) -> None:
+        """Its failure is not the candidate's."""
+        try:
+            if self._rival:
+                step(self._rival)
+        except Stop:
+            self._rival = None
 
     def _placed(self, ruling: Ruling) -> Ruling:
         ruling.variant, ruling.size = self._checks.variant, self._checks.size or None

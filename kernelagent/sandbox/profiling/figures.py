@@ -120,5 +120,7 @@ class Trace(BaseModel):
     """Of all kernels, listed or not, as is `busy_ms`."""
     busy_ms: float = Field(default=0, ge=0, allow_inf_nan=False)
     size: Size = {}
+    baseline: str | None = None
+    """For the reference, the method by which it ran, such as `compile`."""
     notes: list[Annotated[str, Field(max_length=400)]] = Field(default=[], max_length=8)
     """What could not be measured, and why."""

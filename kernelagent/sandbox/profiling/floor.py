@@ -8,7 +8,6 @@ from kernelagent.sandbox.verdict import Verdict
 
 def share_of_floor(preparation: Preparation, verdict: Verdict) -> float | None:
     """The floor over the candidate's time, 1 at best; with several sizes, the geometric mean."""
-    times = [timed.time_ms for timed in verdict.sizes] if preparation.sizes else filter(None, [verdict.time_ms])
-    pairs = list(zip(preparation.profiles, times, strict=False))
+    pairs = list(zip(preparation.profiles, (timed.fastest_ms for timed in verdict.by_size), strict=False))
     shares = [profile.floor.share(ms) for profile, ms in pairs if profile]
     return geometric_mean(shares) if shares and len(shares) == len(pairs) else None

@@ -1,5 +1,6 @@
 """What passes between the main process and those that trace. They run the candidate, so what they say may be a lie."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -11,10 +12,18 @@ WARM_UP_CALLS = 3
 """Enough for a candidate to pack its weights and capture its graphs."""
 
 
+class TracedBaseline(BaseModel):
+    method: str
+    autotuned: bool
+    compile_cache: Path | None
+    """The judge's, from which its kernels are loaded."""
+
+
 class Tracing(BaseModel):
     assignment: Assignment
     """With no source, for the reference."""
     size: Size
+    baseline: TracedBaseline | None = None
 
 
 class Traced(BaseModel):

@@ -1,14 +1,16 @@
 """The main process's end of a trace. Each is taken by a process of its own, since a profiler leaves one slower."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from kernelagent.sandbox.candidate_builds import CandidateBuilds
+from kernelagent.sandbox.confinement.policy import Policy
 from kernelagent.sandbox.harness.protocol import Assignment, Failed, Job, NeedsBuild
 from kernelagent.sandbox.processes.channel import ChannelClosed
 from kernelagent.sandbox.profiling import metrics
 from kernelagent.sandbox.profiling.figures import Size, Trace
-from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Traced, Tracing
+from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Traced, TracedBaseline, Tracing
 from kernelagent.sandbox.tools import Examination, Tools
 from kernelagent.sandbox.verdict import without_folders
 
@@ -24,25 +26,30 @@ class Tracer:
         self._too_slow: set[str] = set()
         """The tasks, by digest, on which it ran out of time. It holds the device meanwhile."""
 
-    def run(self, tools: Tools, job: Job, builds: CandidateBuilds | None, size: Size) -> Trace:
-        while isinstance(answer := self._trace(tools, job, builds, size), NeedsBuild):
-            if not (builds and builds.add(answer.requests)):
-                answer = "it asks for a different build on each start"
-                break
-        if builds and isinstance(answer, Traced) and job.task.digest not in self._too_slow:
-            self._add_metrics(tools, job, answer, builds)
-        tools.warm.require_open()
-        if isinstance(answer, Traced):
-            return answer.trace
-        return Trace(size=size, notes=[f"The kernels could not be traced: {answer[:300].rstrip('.')}."])
+    def of_candidate(self, tools: Tools, job: Job, builds: CandidateBuilds, size: Size) -> Trace:
+        def order(scratch: Path) -> Tracing:
+            return Tracing(assignment=builds.assignment(scratch), size=size)
 
-    def _trace(self, tools: Tools, job: Job, builds: CandidateBuilds | None, size: Size) -> Traced | NeedsBuild | str:
-        """A string is the cause of a failure."""
-        with tools.lease(), tools.warm.spawn("kernelagent.sandbox.profiling.kernels:serve", tools.policy) as child:
-            assignment = builds.assignment(child.scratch) if builds else Assignment(job=job, source="")
+        while isinstance(answer := self._trace(tools, tools.policy, order), NeedsBuild) and builds.add(answer.requests):
+            pass
+        if isinstance(answer, Traced) and job.task.digest not in self._too_slow:
+            self._add_metrics(tools, job, answer, builds)
+        return _trace_from(answer, tools, size)
+
+    def of_baseline(self, tools: Tools, job: Job, baseline: TracedBaseline, size: Size) -> Trace:
+        order = Tracing(assignment=Assignment(job=job, source=""), size=size, baseline=baseline)
+        policy = tools.policy.model_copy(update={"write": [baseline.compile_cache] if baseline.compile_cache else []})
+        trace = _trace_from(self._trace(tools, policy, lambda _: order), tools, size)
+        return trace.model_copy(update={"baseline": baseline.method})
+
+    def _trace(self, tools: Tools, policy: Policy, order: Callable[[Path], Tracing]) -> Traced | NeedsBuild | str:
+        """A string is the cause of a failure. `order` is given the process's scratch folder."""
+        with tools.lease(), tools.warm.spawn("kernelagent.sandbox.profiling.kernels:serve", policy) as child:
             with suppress(ChannelClosed, TimeoutError):
-                child.channel.send(Tracing(assignment=assignment, size=size))
-                answer = child.channel.receive((Traced, NeedsBuild, Failed), 30 + job.settings.timeout)
+                child.channel.send(tracing := order(child.scratch))
+                answer = child.channel.receive(
+                    (Traced, NeedsBuild, Failed), 30 + tracing.assignment.job.settings.timeout
+                )
                 return answer.message if isinstance(answer, Failed) else answer
             return f"the process {child.ending()}"
 
@@ -67,3 +74,11 @@ class Tracer:
                 self._ncu = None
         for symbol, kernel in wanted.items():
             kernel.metrics = found.get(symbol, {})
+
+
+def _trace_from(answer: Traced | NeedsBuild | str, tools: Tools, size: Size) -> Trace:
+    tools.warm.require_open()
+    if isinstance(answer, Traced):
+        return answer.trace
+    cause = answer if isinstance(answer, str) else "it asks for a different build on each start"
+    return Trace(size=size, notes=[f"The kernels could not be traced: {cause[:300].rstrip('.')}."])

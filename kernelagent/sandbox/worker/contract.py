@@ -85,6 +85,10 @@ class EarlierOutputs:
         self._held: dict[int, Outputs] = {}
         self._watched: list[_Watched] = []
 
+    @property
+    def last(self) -> Outputs:
+        return self._held.get(self._calls if self._calls in self._to_hold else 0, {})
+
     def check_and_add(self, outputs: Outputs) -> None:
         if any(output.overwritten() for output in self._watched):
             raise Breach(

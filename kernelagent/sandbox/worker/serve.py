@@ -11,13 +11,17 @@ import torch
 from pydantic import BaseModel
 
 from kernelagent.sandbox.build.request import BuildRequest
-from kernelagent.sandbox.harness import hardware
+from kernelagent.sandbox.harness import graphs, hardware
+from kernelagent.sandbox.harness.aliasing import aliases
 from kernelagent.sandbox.harness.buffer import Buffer
-from kernelagent.sandbox.harness.caller import Caller, Model, Result
+from kernelagent.sandbox.harness.caller import Caller, Result
+from kernelagent.sandbox.harness.graphs import Model
 from kernelagent.sandbox.harness.modules import explain, load_candidate, load_task
 from kernelagent.sandbox.harness.protocol import (
     Assignment,
     Attach,
+    Capture,
+    Captured,
     Failed,
     Held,
     Idle,
@@ -29,12 +33,13 @@ from kernelagent.sandbox.harness.protocol import (
     Turn,
     Weigh,
 )
-from kernelagent.sandbox.harness.values import Inputs, NotPlain, Outputs, describe
+from kernelagent.sandbox.harness.strides import has_strides, restrided
+from kernelagent.sandbox.harness.values import NotPlain, Outputs, describe, leaves
 from kernelagent.sandbox.processes.channel import Channel, ChannelClosed
 from kernelagent.sandbox.worker import contract, memory
 from kernelagent.sandbox.worker.candidate import NoModel, make_model
 from kernelagent.sandbox.worker.extensions import BuildFailed, Extensions
-from kernelagent.sandbox.worker.weights import load_weights
+from kernelagent.sandbox.worker.weights import gather, load_weights
 
 
 def serve(channel: Channel) -> None:
@@ -42,8 +47,13 @@ def serve(channel: Channel) -> None:
         importlib.import_module("cuda.bindings.driver")  # Now, since the assignment comes only under the lease.
     worker = Worker(channel, channel.receive(Assignment))
     channel.send(Loaded())
-    handlers: dict[type[BaseModel], Callable[[Any], None]]
-    handlers = {Idle: worker.idle, Load: worker.load, Turn: worker.take_turn, Weigh: worker.weigh}
+    handlers: dict[type[BaseModel], Callable[[Any], None]] = {
+        Idle: worker.idle,
+        Load: worker.load,
+        Turn: worker.take_turn,
+        Capture: worker.capture,
+        Weigh: worker.weigh,
+    }
     while True:
         message = channel.receive(tuple(handlers))  # type: ignore[arg-type, var-annotated]
         try:
@@ -67,6 +77,8 @@ class Worker:
         self.settings = contract.global_settings()
         self.module: ModuleType | None = None
         self.model = _idle_model([])
+        self.weights: list[torch.Tensor] = []
+        self.replays: list[Model] = []
         self.earlier = contract.EarlierOutputs(tight=True)
         gc.freeze()  # So that weighing walks only what the candidate adds.
         self.held_before = memory.held_bytes(self.buffer)
@@ -77,7 +89,7 @@ class Worker:
         self.channel.send(Loaded())
 
     def load(self, message: Load) -> None:
-        self.model = _idle_model([])  # Frees the last one first.
+        self.model, self.weights, self.replays = _idle_model([]), [], []  # Frees the last one first.
         self.extensions.loading = True
         self.earlier = contract.EarlierOutputs(tight=self.terms.tight)
         self.module = self.module or load_candidate(self.assignment.source)
@@ -88,29 +100,55 @@ class Worker:
             for slots in (message.stored, message.loose)
         )
         homeless = load_weights(model, (stored, loose))
+        own_stored, own_loose = gather(model)
+        self.weights = [*own_stored.values(), *(own_loose[name] for name in own_loose.keys() & loose.keys())]
         self.model, self.extensions.loading = model, False
         self.hardware.synchronize()
         contract.check_settings(self.settings)
         self.channel.send(Loaded(homeless=homeless))
 
     def take_turn(self, turn: Turn) -> None:
-        batch = [self.buffer.inputs(call) for call in turn.calls]
         places = [{name: self.buffer.view(slot) for name, slot in call.outputs.items()} for call in turn.calls]
-        rehearsal = self.buffer.inputs(turn.rehearsal) if turn.rehearsal else None
-        results = self.caller.take_turn(self.model, turn, batch, places, rehearsal)
+        results = self.caller.take_turn(self.replays if turn.replay else self._models(turn), turn, self.buffer, places)
         self.channel.send(Timed(nanoseconds=[result.nanoseconds for result in results]))
-        self._check_contract(turn, batch, results)
+        is_plain = self.module is not None and not turn.replay
+        shared = self._aliases(turn, results) if is_plain else []
+        if is_plain:
+            self._check_contract(turn, results)
         if self.terms.tight and not turn.timed:
             self.hardware.release()
         report = Report(
             returned=[{name: describe(tensor) for name, tensor in each.outputs.items()} for each in results],
             strides=[{name: list(tensor.stride()) for name, tensor in each.delivered.items()} for each in results],
+            other_strides=not all(
+                has_strides(result.outputs[name], call.strides[name])
+                for call, result in zip(turn.calls, results, strict=True)
+                for name in call.strides.keys() & result.outputs.keys()
+            ),
+            aliases=shared[:1000],
             called_extension=self.extensions.called,
         )
         self.channel.send(report)
 
+    def capture(self, message: Capture) -> None:
+        def forget_calls() -> None:
+            self.extensions.called = False
+
+        turn, obstacle, self.replays = message.turn, "", []
+        arguments = [self.buffer.inputs(call).arguments() for call in turn.all_calls]
+        self.caller.calling = True
+        try:
+            self.replays = graphs.capture(list(zip(self._models(turn), arguments, strict=True)), forget_calls)
+            obstacle = "" if self.extensions.called else "it does not call its extension during a capture"
+        except graphs.NotCapturable as error:
+            obstacle = str(error)
+        self.caller.calling, self.extensions.called = False, True
+        self.hardware.synchronize()
+        self.channel.send(Captured(obstacle=obstacle))
+
     def weigh(self, _: Weigh) -> None:
-        self.earlier = contract.EarlierOutputs(tight=self.terms.tight)  # What it holds is the caller's.
+        # What these hold is the caller's, or may be weights that the candidate has let go of.
+        self.earlier, self.weights = contract.EarlierOutputs(tight=self.terms.tight), []
         self.channel.send(Held(bytes=memory.held_bytes(self.buffer) - self.held_before))
 
     def failure(self, error: BaseException) -> Failed:
@@ -118,6 +156,8 @@ class Worker:
             return Failed(status=failed.status, message=failed.message[:20_000])
         if isinstance(error, contract.Breach):
             return Failed(status="rejected", message=str(error))
+        if isinstance(error, graphs.CaptureFailed):
+            return Failed(status="runtime_error", message=str(error))
         if isinstance(error, NotPlain):
             return Failed(status="rejected", message=f"Its {error}.")
         if isinstance(error, NoModel):
@@ -125,17 +165,22 @@ class Worker:
         unparsed = isinstance(error, SyntaxError) and self.module is None
         return Failed(status="build_error" if unparsed else "runtime_error", message=explain(error))
 
-    def _check_contract(self, turn: Turn, batch: list[Inputs], results: list[Result]) -> None:
-        if self.module is None:
-            return
+    def _models(self, turn: Turn) -> list[Model]:
+        return [_restriding(self.model, call.strides) if turn.restride else self.model for call in turn.all_calls]
+
+    def _aliases(self, turn: Turn, results: list[Result]) -> list[tuple[str, str]]:
+        inputs = self.buffer.inputs(turn.calls[-1]).tensors
+        return aliases(results[-1].outputs, inputs, self.weights, self.earlier.last)
+
+    def _check_contract(self, turn: Turn, results: list[Result]) -> None:
         if self.extensions.failure and not self.extensions.called:
             raise BuildFailed  # It caught the failure and fell back on PyTorch.
         if self.extensions.called_late:
             raise contract.Breach("It calls its extension after forward has returned. Do all the work inside forward.")
         contract.check_settings(self.settings)
         self.earlier.check_and_add(self._own(results[-1].outputs))
-        for call, inputs, result in zip(turn.calls, batch, results, strict=True):
-            contract.check_layouts(inputs, call, self.terms.mutable)
+        for call, result in zip(turn.calls, results, strict=True):
+            contract.check_layouts(result.inputs, call, self.terms.mutable)
             if not turn.timed:
                 contract.check_finished(result.outputs, result.delivered)
 
@@ -146,6 +191,19 @@ class Worker:
     def _ask_for(self, key: str, request: BuildRequest) -> NoReturn:
         self.channel.send(NeedsBuild(requests={key: request}))
         os._exit(0)
+
+
+def _restriding(model: Model, strides: dict[str, list[int]]) -> Model:
+    """Makes the copies that the model's user would need, and returns the model's own output for the checks."""
+
+    def call(*arguments: Any) -> Any:
+        output = model(*arguments)
+        for name, leaf in leaves(output, "output"):
+            if name in strides and isinstance(leaf, torch.Tensor):
+                restrided(leaf, strides[name])
+        return output
+
+    return call
 
 
 def _idle_model(like: list[torch.Tensor]) -> Model:

@@ -38,7 +38,8 @@ def preparation(dtype="float32"):
         **values(8, 2, dtype),
         weights=[Value(name="weight", dtype=dtype, shape=[4])],
         sizes=[
-            ListedSize(size={"batch": b, "seq": s}, eager_ms=1, **values(b, s, dtype)) for b, s in ((8, 2), (1, 32))
+            ListedSize(size={"batch": b, "seq": s}, baselines_ms={"eager": 1}, **values(b, s, dtype))
+            for b, s in ((8, 2), (1, 32))
         ],
         spans={"batch": Span(low=1, high=8), "seq": Span(low=2, high=32, step=2)},
         max_product=64,

@@ -59,8 +59,3 @@ class Verified(NamedTuple):
     """The inputs and outputs at each size that was timed."""
     sources: dict[str, str]
     """A digest of each class and function that the task's model takes from a package."""
-
-
-def same_strides(shape: list[int], these: list[int], those: list[int]) -> bool:
-    """The stride of an axis with one element is never used."""
-    return these == those or all(size <= 1 or a == b for size, a, b in zip(shape, these, those, strict=True))

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from kernelagent.runs.export.runtime.calls import SCALARS, briefly
-from kernelagent.runs.export.runtime.facts import Layout, Size, Unverified, same_strides
+from kernelagent.runs.export.runtime.facts import Layout, Size, Unverified
 from kernelagent.runs.export.runtime.likeness import alike
 from kernelagent.runs.export.runtime.program import Program
 from kernelagent.runs.export.runtime.sizes import describe_range, example_at, layouts_at, sizes_of
+from kernelagent.sandbox.harness.strides import same_strides
 from kernelagent.sandbox.harness.values import leaves
 
 ALIGNMENT = 64  # The widest vector load, and what PyTorch's allocators give at the least.

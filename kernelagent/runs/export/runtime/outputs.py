@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kernelagent.runs.export.runtime.facts import Layout, same_strides
+from kernelagent.runs.export.runtime.facts import Layout
+from kernelagent.sandbox.harness.strides import restrided
 from kernelagent.sandbox.harness.values import leaves
 
 
@@ -56,11 +57,4 @@ def with_strides(output: Any, layouts: dict[str, Layout]) -> Any:
 
 
 def _relaid(tensor: Tensor, layout: Layout) -> Tensor:
-    shape, strides = list(tensor.shape), layout.strides
-    if strides is None or shape != layout.shape or same_strides(shape, list(tensor.stride()), strides):
-        return tensor
-    # An expanded axis can be written only once.
-    once = tuple(slice(1 if stride == 0 else None) for stride in strides)
-    result = tensor.new_empty_strided(shape, strides)
-    result[once].copy_(tensor[once])
-    return result
+    return tensor if layout.strides is None or list(tensor.shape) != layout.shape else restrided(tensor, layout.strides)

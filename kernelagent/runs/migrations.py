@@ -1,0 +1,44 @@
+"""Reads the files of earlier formats as the present one has them. Nothing on the disk is changed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kernelagent.runs.ranking import wins
+from kernelagent.runs.record import Run
+from kernelagent.sandbox.verdict import Match, Ratio
+
+
+class Migration(NamedTuple):
+    """From one format to the next."""
+
+    of_object: Callable[[dict[str, Any]], None]
+    """Changes any object of any JSON file, in place."""
+    of_run: Callable[[Run], None]
+    """Changes the run once it is read."""
+
+
+def _baselines_by_name(fields: dict[str, Any]) -> None:
+    names = {"eager_ms": "eager", "compile_ms": "compile", "tf32_ms": "eager+tf32"}
+    if "eager_ms" in fields:
+        fields.setdefault("baselines_ms", {name: fields[key] for key, name in names.items() if fields.get(key)})
+
+
+def _matches_from_speedups(run: Run) -> None:
+    """Format 1 ranked by the speed-ups over the baselines, and its runs keep the winners that they reported."""
+    leader: tuple[str, Ratio] | None = None
+    for attempt in run.attempts:
+        if attempt.verdict and attempt.is_correct and attempt.result and (mine := attempt.result.timing):
+            if leader:
+                id, its = leader
+                speedup, low, high = mine.speedup / its.speedup, mine.low / its.high, mine.high / its.low
+                attempt.verdict.matches = [Match(against=id, speedup=speedup, low=low, high=high)]
+            if not leader or wins(attempt.verdict.matches[0]):
+                leader = attempt.id, mine
+
+
+MIGRATIONS = {1: Migration(_baselines_by_name, _matches_from_speedups)}
+"""By the format that each begins with."""
+
+
+def since(format: int) -> list[Migration]:
+    return [migration for number, migration in MIGRATIONS.items() if number >= format]
