@@ -118,7 +118,7 @@ def replace(name, make):
 
 
 DAMAGE = {
-    "Upgrade kernelagent": lambda: edit_header(format=2, settings="of a new shape"),
+    "Upgrade kernelagent": lambda: edit_header(format=99, settings="of a new shape"),
     "run.json is damaged": lambda: (RUN / "run.json").write_text('{"form'),
     "not a run": lambda: (RUN / "run.json").unlink(),
     "outside the folder": lambda: edit_header(task="../../secret.py"),
