@@ -42,6 +42,8 @@ class JudgeHandle:
         self.in_use = threading.Lock()
         """Held while the judge prepares the task, autotunes or holds a trial. It is taken before the lease."""
         self.compile_cache: Path | None = None
+        self.tracer: Child | None = None
+        """One that was started early, for the first trace of a baseline."""
         self._is_released = False
         self._warm, self._toolkit, self._data = warm, toolkit, data
         self._private = [path for path in (data.weights, data.inputs) if path]
@@ -80,6 +82,7 @@ class JudgeHandle:
 
     def autotune(self, lease: Callable[[], AbstractContextManager[None]]) -> Prepared:
         """Takes the lease for itself. A baseline that takes the judge down is left out by the next one."""
+        self._drop_tracer()
         with ExitStack() as held:
 
             def set_lease(wanted: bool) -> None:
@@ -124,9 +127,18 @@ class JudgeHandle:
             self.close()  # Interrupted in mid-trial, its next answer would be this candidate's.
             raise
 
+    def take_tracer(self) -> Child | None:
+        tracer, self.tracer = self.tracer, None
+        return tracer
+
+    def _drop_tracer(self) -> None:
+        if tracer := self.take_tracer():
+            tracer.close()
+
     def release(self) -> None:
         """For good. An autotuning that is under way is ended, but not waited for, since it may wait for the lease."""
         self._is_released = True
+        self._drop_tracer()
         if not self.in_use.locked():
             self.close()
         elif child := self._child:

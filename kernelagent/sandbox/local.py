@@ -10,21 +10,21 @@ from typing import Self
 
 from kernelagent.errors import MachineError, TaskError
 from kernelagent.sandbox import devices, sanitizer, user_paths
-from kernelagent.sandbox.baselines import BASELINES
+from kernelagent.sandbox.baselines import BASELINES, METHODS
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.candidate_builds import MAX_BUILDS, CandidateBuilds
 from kernelagent.sandbox.confinement import layers
 from kernelagent.sandbox.confinement.cgroups import host_cores
 from kernelagent.sandbox.confinement.policy import GIB, Limits, Policy, host_memory
 from kernelagent.sandbox.evaluator import Machine, Preparation, Rival, Stage
-from kernelagent.sandbox.harness.protocol import Failed, Job, Judge, Kind, NeedsBuild, Ruling
+from kernelagent.sandbox.harness.protocol import Assignment, Failed, Job, Judge, Kind, NeedsBuild, Ruling
 from kernelagent.sandbox.judge_handle import JudgeHandle
 from kernelagent.sandbox.lease import lease
 from kernelagent.sandbox.processes.channel import ChannelClosed
 from kernelagent.sandbox.processes.warm import Warm
 from kernelagent.sandbox.profiling.figures import Rates, Trace
-from kernelagent.sandbox.profiling.messages import TracedBaseline
-from kernelagent.sandbox.profiling.tracer import Tracer
+from kernelagent.sandbox.profiling.messages import Tracing
+from kernelagent.sandbox.profiling.tracer import Tracer, start_tracer, trace_baseline
 from kernelagent.sandbox.settings import JudgeSettings, UserData, cache_folder
 from kernelagent.sandbox.tools import Tools
 from kernelagent.sandbox.verdict import Verdict
@@ -104,6 +104,8 @@ class LocalEvaluator:
                 _ = self.machine
                 # The import takes seconds, for which a GPU need not wait. On a CPU it would disturb another's clock.
                 judge.launch(import_compiler=bool(self._gpu) and self._settings.baseline != "eager")
+                if self._gpu and self._settings.baseline == "best":  # A search's first request waits for a trace.
+                    judge.tracer = start_tracer(self._tools(judge), judge.compile_cache)
                 with self._lease():
                     busy = self._busy_notes()
                     prepared = judge.start(self._rates)
@@ -185,9 +187,11 @@ class LocalEvaluator:
         if source is not None:
             return self._tracer.of_candidate(tools, judge.job, self._build(judge, source, stock=False), size)
         # On a CPU the profiler sees compiled code as one call.
-        method = BASELINES[(slowest or preparation).best_baseline or "eager"].method.name if self._gpu else "eager"
-        baseline = TracedBaseline(method=method, autotuned=preparation.autotuned, compile_cache=judge.compile_cache)
-        return self._tracer.of_baseline(tools, judge.job, baseline, size)
+        method = BASELINES[(slowest or preparation).best_baseline or "eager"].method if self._gpu else METHODS[0]
+        assignment = Assignment(job=judge.job, source="")
+        order = Tracing(assignment=assignment, size=size, method=method.name, cudnn_tuning=preparation.autotuned)
+        child = judge.take_tracer() or start_tracer(tools, judge.compile_cache if method.compile_mode else None)
+        return trace_baseline(child, tools, order)
 
     def release(self, task: Task) -> None:
         with self._lock:

@@ -24,12 +24,36 @@ def test_it_opens():
     assert json.loads(kernelagent("show", FROZEN, "--json").stdout)["best"]["candidate"] == "004"
 
 
+def test_it_keeps_the_figures_that_it_stored():
+    run, stored = read_run(FROZEN), json.loads((FROZEN / "attempts/004/recheck-1.json").read_text())
+    shown = run.best.result.model_dump()
+    assert shown["time_ms"] == stored["time_ms"] and shown["speedup"] == stored["speedup"] | {
+        "best": None,
+        "tf32": None,
+    }
+    assert stored["timing"].items() <= shown["timing"].items()
+    assert run.preparation.eager_ms == json.loads((FROZEN / "benches/1.json").read_text())["preparation"]["eager_ms"]
+
+
+def test_it_keeps_the_winner_that_it_reported_even_if_another_took_less_time():
+    shutil.copytree(FROZEN.with_name("format_1_search"), "run")
+    first = Path("run/attempts/001/verdict-1.json")
+    verdict = json.loads(first.read_text())
+    for timed in [verdict, *verdict["sizes"]]:
+        timed["time_ms"] = 1e-6
+    first.write_text(json.dumps(verdict))
+    assert read_run(Path("run")).best.id == "002"
+
+
 def test_it_can_be_resumed():
     shutil.copytree(FROZEN, "run")
     replies = write_replies(Path("replies"), *[NO_CODE] * 5)
     done = kernelagent("resume", "run", "--replies", replies, "--attempts", 5, "--json")
     assert done.returncode == 0, done.stderr
     assert [verdict["status"] for verdict in json_lines(done.stdout)[0]["attempts"]] == [*STATUSES, "no_code"]
+    run = read_run(Path("run"))
+    assert (run.header.format, run.header.bench) == (2, 2) and run.best.result.speedup.best
+    assert Path("run/attempts/004/recheck-1.json").read_bytes() == (FROZEN / "attempts/004/recheck-1.json").read_bytes()
 
 
 def test_a_waiting_run_with_sizes_steering_and_a_sweep_opens_and_takes_its_reply():

@@ -1,8 +1,10 @@
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from sample_runs import verdict
 from trials import LEAKY, candidate, task
 
 from kernelagent.sandbox.build.toolchain import find_toolchain
@@ -100,7 +102,7 @@ def test_a_candidate_that_cut_the_flops_is_held_to_the_bytes(ms, share):
     floor = Floor(bytes=1, flops=1, memory_ms=1, compute_ms=10, call_ms=0)
     rates = Rates(bytes_per_second=1, flops={}, call_ms=0, cache_bytes=1)
     preparation = Preparation(profile=Profile(operators=[], calls=0, busy_ms=0, floor=floor, rates=rates))
-    assert share_of_floor(preparation, Verdict(status="ok", message="", time_ms=ms)) == pytest.approx(share)
+    assert share_of_floor(preparation, verdict(2 / ms)) == pytest.approx(share)
     assert share_of_floor(preparation, Verdict(status="wrong", message="")) is None
 
 
@@ -108,8 +110,10 @@ def test_nsight_compute_is_not_started_again_on_a_task_where_it_did_not_finish(e
     judge, tracer = evaluator._judge(LEAKY), Tracer(Path("false"))
     builds = evaluator._build(judge, candidate("return leaky(x)"), stock=False)
     on_a_gpu = Traced(trace=Trace(kernels=[Kernel(name="k", calls=1, ms=1)], busy_ms=1), symbols={"k": "_Z1kv"})
-    monkeypatch.setattr(tracer, "_trace", lambda *_: on_a_gpu.model_copy(deep=True))
-    notes = [tracer.run(evaluator._tools(judge), judge.job, builds, {}).notes for _ in range(2)]
+    monkeypatch.setattr(
+        "kernelagent.sandbox.profiling.tracer._ask", lambda child, *_: child.close() or deepcopy(on_a_gpu)
+    )
+    notes = [tracer.of_candidate(evaluator._tools(judge), judge.job, builds, {}).notes for _ in range(2)]
     assert notes == [["Nsight Compute gave no metrics: it did not finish."], []]
 
 

@@ -135,7 +135,7 @@ def test_a_candidate_and_its_rival_are_replayed_against_graphs_and_tf32(gpu_eval
     ("forward", "obstacle"),
     [
         ("x[0, 0].item()\nreturn leaky(x)", "waits for the device"),
-        ("with torch.cuda.stream(torch.cuda.default_stream()):\n    return leaky(x)", "current stream"),
+        ("with torch.cuda.stream(torch.cuda.default_stream()):\n    return leaky(x)", ""),
         ("y = leaky(x)\ntorch.cuda.synchronize()\nreturn y", ""),
         ("return F.leaky_relu(x, 0.125) if torch.cuda.is_current_stream_capturing() else leaky(x)", "its extension"),
         ("torch.cuda.is_current_stream_capturing() and os._exit(3)\nreturn leaky(x)", "crashes"),
@@ -145,6 +145,14 @@ def test_what_cannot_be_replayed_is_still_correct(gpu_evaluator, forward, obstac
     verdict = judge(gpu_evaluator, LEAKY, forward)
     assert_verdict(verdict, "ok", "cannot be replayed")
     assert verdict.graph_ms is None and obstacle in verdict.message and verdict.speedup.best
+
+
+@pytest.mark.gpu
+def test_a_launch_that_the_graph_misses_is_found_out(gpu_evaluator):
+    zeroed = task("y = F.leaky_relu(x, 0.125)\ny[0, :1].zero_()\nreturn y")
+    verdict = judge(gpu_evaluator, zeroed, "y = leaky(x)\next.poke(y, 0)\nreturn y")
+    assert_verdict(verdict, "ok", "not launched on the current stream")
+    assert verdict.graph_ms is None
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 """Runs a task's or a candidate's file, and says where it failed."""
 
 import importlib.util
-import os
 import random
 import sys
 import traceback
@@ -53,11 +52,6 @@ def run_file(path: Path, name: str) -> ModuleType:
     sys.modules[name] = module
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     return module
-
-
-def use_compile_cache(folder: Path | None) -> None:
-    if folder:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_HOME"] = str(folder)
 
 
 def cast_model(model: torch.nn.Module, dtype: str | None) -> None:

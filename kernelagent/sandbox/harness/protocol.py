@@ -25,7 +25,7 @@ class Job(BaseModel):
 
 
 class Begin(BaseModel):
-    """What a judge does before it has the device. It answers with `Trying`."""
+    """What a judge or a tracer does before it has the device. It answers with `Trying`."""
 
     compile_cache: Path | None
     import_compiler: bool

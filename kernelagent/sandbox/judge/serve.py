@@ -1,18 +1,17 @@
 """The judge's loop: qualify one task, then try one candidate after another."""
 
 import gc
-import importlib
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import torch
 
 from kernelagent.sandbox.evaluator import Preparation
 from kernelagent.sandbox.harness import hardware
-from kernelagent.sandbox.harness.modules import explain, use_compile_cache
+from kernelagent.sandbox.harness.beginning import begin
+from kernelagent.sandbox.harness.modules import explain
 from kernelagent.sandbox.harness.protocol import (
     Autotune,
-    Begin,
     Judge,
     Lease,
     NeedsBuild,
@@ -52,8 +51,7 @@ class Case(NamedTuple):
 
 
 def serve(channel: Channel) -> None:
-    _begin(channel.receive(Begin))
-    channel.send(Trying(step=None))
+    begin(channel)
     request = channel.receive(Prepare)
     device = hardware.start(request.job)
     try:
@@ -82,13 +80,6 @@ def serve(channel: Channel) -> None:
         outcome = prepared if isinstance(order, Autotune) else _try_candidate(channel, case, device, order)
         _tidy(case.reference, device)
         channel.send(outcome)
-
-
-def _begin(order: Begin) -> None:
-    use_compile_cache(order.compile_cache)
-    if order.import_compiler:
-        with suppress(ImportError):  # torch.compile will meet it again, and then it is reported.
-            importlib.import_module("torch._inductor.compile_fx")
 
 
 def _qualify(channel: Channel, request: Prepare, device: hardware.Hardware) -> Case:

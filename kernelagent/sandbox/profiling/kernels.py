@@ -14,13 +14,14 @@ from torch.autograd import profiler
 from kernelagent.sandbox.baselines import BASELINES
 from kernelagent.sandbox.build.request import BuildRequest, Built
 from kernelagent.sandbox.harness import hardware
+from kernelagent.sandbox.harness.beginning import begin
 from kernelagent.sandbox.harness.caller import Caller
-from kernelagent.sandbox.harness.modules import explain, use_compile_cache
+from kernelagent.sandbox.harness.modules import explain
 from kernelagent.sandbox.harness.protocol import Failed, NeedsBuild
 from kernelagent.sandbox.processes.channel import Channel
 from kernelagent.sandbox.profiling.compiled import Compiled, kernels_in
 from kernelagent.sandbox.profiling.figures import MAX_KERNELS, Kernel, Trace
-from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Traced, TracedBaseline, Tracing
+from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Traced, Tracing
 from kernelagent.sandbox.worker.extensions import Extensions
 from kernelagent.sandbox.worker.standalone import model_and_arguments
 
@@ -32,6 +33,7 @@ def serve(channel: Channel) -> None:
         channel.send(NeedsBuild(requests={key: request}))
         os._exit(0)
 
+    begin(channel)
     order = channel.receive(Tracing)
     Extensions(order.assignment.builds, ask_for, lambda: True)
     try:
@@ -43,7 +45,9 @@ def serve(channel: Channel) -> None:
 def _trace(order: Tracing) -> Traced:
     device = hardware.start(order.assignment.job)
     model, arguments = model_and_arguments(order.assignment, device.device, size=order.size or None)
-    model = _as_baseline(model, order.baseline) if order.baseline else model
+    torch.backends.cudnn.benchmark |= order.cudnn_tuning
+    if mode := BASELINES[order.method].method.compile_mode:
+        model = torch.compile(model, dynamic=False, mode=mode)
     for _ in range(WARM_UP_CALLS):
         Caller(device).time(model, arguments)
     device.flush()
@@ -63,14 +67,6 @@ def _trace(order: Tracing) -> Traced:
         notes=[] if kernels else ["The profiler saw no kernels; it may not be allowed on this machine."],
     )
     return Traced(trace=trace, symbols={short_name(name): kernel.symbol for name, kernel in own.items()})
-
-
-def _as_baseline(model: Callable[..., Any], baseline: TracedBaseline) -> Callable[..., Any]:
-    torch.backends.cudnn.benchmark |= baseline.autotuned
-    if not (mode := BASELINES[baseline.method].method.compile_mode):
-        return model
-    use_compile_cache(baseline.compile_cache)
-    return torch.compile(model, dynamic=False, mode=mode)
 
 
 def _on_a_gpu(call: Callable[[], object], own: dict[str, Compiled]) -> list[Kernel]:

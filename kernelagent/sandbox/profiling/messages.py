@@ -1,6 +1,5 @@
 """What passes between the main process and those that trace. They run the candidate, so what they say may be a lie."""
 
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -12,18 +11,15 @@ WARM_UP_CALLS = 3
 """Enough for a candidate to pack its weights and capture its graphs."""
 
 
-class TracedBaseline(BaseModel):
-    method: str
-    autotuned: bool
-    compile_cache: Path | None
-    """The judge's, from which its kernels are loaded."""
-
-
 class Tracing(BaseModel):
+    """It follows `Begin`."""
+
     assignment: Assignment
     """With no source, for the reference."""
     size: Size
-    baseline: TracedBaseline | None = None
+    method: str = "eager"
+    """By which the reference runs."""
+    cudnn_tuning: bool = False
 
 
 class Traced(BaseModel):

@@ -1,22 +1,22 @@
 """The main process's end of a trace. Each is taken by a process of its own, since a profiler leaves one slower."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from kernelagent.sandbox.candidate_builds import CandidateBuilds
-from kernelagent.sandbox.confinement.policy import Policy
-from kernelagent.sandbox.harness.protocol import Assignment, Failed, Job, NeedsBuild
+from kernelagent.sandbox.confinement.policy import Limits
+from kernelagent.sandbox.harness.protocol import Begin, Failed, Job, NeedsBuild, Trying
 from kernelagent.sandbox.processes.channel import ChannelClosed
+from kernelagent.sandbox.processes.warm import Child
 from kernelagent.sandbox.profiling import metrics
 from kernelagent.sandbox.profiling.figures import Size, Trace
-from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Traced, TracedBaseline, Tracing
+from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Traced, Tracing
 from kernelagent.sandbox.tools import Examination, Tools
 from kernelagent.sandbox.verdict import without_folders
 
 _WORTH_COUNTING = 0.15
 """The least share of the device's time for which a kernel's counters are read. Reading them takes seconds."""
-_COUNT_SECONDS = 30
+_COUNT_SECONDS, _IMPORT_SECONDS = 30, 120
 
 
 class Tracer:
@@ -27,31 +27,14 @@ class Tracer:
         """The tasks, by digest, on which it ran out of time. It holds the device meanwhile."""
 
     def of_candidate(self, tools: Tools, job: Job, builds: CandidateBuilds, size: Size) -> Trace:
-        def order(scratch: Path) -> Tracing:
-            return Tracing(assignment=builds.assignment(scratch), size=size)
-
-        while isinstance(answer := self._trace(tools, tools.policy, order), NeedsBuild) and builds.add(answer.requests):
-            pass
+        while True:
+            child = start_tracer(tools, None)
+            answer = _ask(child, tools, Tracing(assignment=builds.assignment(child.scratch), size=size))
+            if not (isinstance(answer, NeedsBuild) and builds.add(answer.requests)):
+                break
         if isinstance(answer, Traced) and job.task.digest not in self._too_slow:
             self._add_metrics(tools, job, answer, builds)
         return _trace_from(answer, tools, size)
-
-    def of_baseline(self, tools: Tools, job: Job, baseline: TracedBaseline, size: Size) -> Trace:
-        order = Tracing(assignment=Assignment(job=job, source=""), size=size, baseline=baseline)
-        policy = tools.policy.model_copy(update={"write": [baseline.compile_cache] if baseline.compile_cache else []})
-        trace = _trace_from(self._trace(tools, policy, lambda _: order), tools, size)
-        return trace.model_copy(update={"baseline": baseline.method})
-
-    def _trace(self, tools: Tools, policy: Policy, order: Callable[[Path], Tracing]) -> Traced | NeedsBuild | str:
-        """A string is the cause of a failure. `order` is given the process's scratch folder."""
-        with tools.lease(), tools.warm.spawn("kernelagent.sandbox.profiling.kernels:serve", policy) as child:
-            with suppress(ChannelClosed, TimeoutError):
-                child.channel.send(tracing := order(child.scratch))
-                answer = child.channel.receive(
-                    (Traced, NeedsBuild, Failed), 30 + tracing.assignment.job.settings.timeout
-                )
-                return answer.message if isinstance(answer, Failed) else answer
-            return f"the process {child.ending()}"
 
     def _add_metrics(self, tools: Tools, job: Job, traced: Traced, builds: CandidateBuilds) -> None:
         trace = traced.trace
@@ -74,6 +57,34 @@ class Tracer:
                 self._ncu = None
         for symbol, kernel in wanted.items():
             kernel.metrics = found.get(symbol, {})
+
+
+def start_tracer(tools: Tools, compile_cache: Path | None) -> Child:
+    """It leaves the device alone until it is asked. With a judge's cache, it imports the compiler meanwhile."""
+    policy = tools.policy
+    if compile_cache:  # It runs no candidate, so it has a judge's limits.
+        policy = policy.model_copy(update={"write": [compile_cache], "limits": Limits()})
+    child = tools.warm.spawn("kernelagent.sandbox.profiling.kernels:serve", policy)
+    with suppress(ChannelClosed):  # Asking will find out.
+        child.channel.send(Begin(compile_cache=compile_cache, import_compiler=bool(compile_cache)))
+    return child
+
+
+def trace_baseline(child: Child, tools: Tools, order: Tracing) -> Trace:
+    return _trace_from(_ask(child, tools, order), tools, order.size).model_copy(update={"baseline": order.method})
+
+
+def _ask(child: Child, tools: Tools, order: Tracing) -> Traced | NeedsBuild | str:
+    """Ends the process. A string is the cause of a failure."""
+    with closing(child):
+        with suppress(ChannelClosed, TimeoutError):
+            child.channel.receive(Trying, _IMPORT_SECONDS)
+        with tools.lease(), child:  # It ends before the lease does.
+            with suppress(ChannelClosed, TimeoutError):
+                child.channel.send(order)
+                answer = child.channel.receive((Traced, NeedsBuild, Failed), 30 + order.assignment.job.settings.timeout)
+                return answer.message if isinstance(answer, Failed) else answer
+            return f"the process {child.ending()}"
 
 
 def _trace_from(answer: Traced | NeedsBuild | str, tools: Tools, size: Size) -> Trace:
