@@ -72,6 +72,20 @@ def hang(text=""):
     return Response([delta(content=text)], then="hang")
 
 
+def limited(text, *, needs, default, most=None, refusal=None):
+    """A model whose reply takes `needs` tokens. A limit above `most` gets `refusal`, or is lowered without a word."""
+
+    def respond(request):
+        limit = request.body.get("max_tokens") or default
+        if most and limit > most and refusal:
+            return refusal
+        written = min(needs, limit, most or limit)
+        usage = {"prompt_tokens": len(request.body["messages"][-1]["content"]), "completion_tokens": written}
+        return reply(text, usage=usage) if written == needs else reply("Let me think", finish="length", usage=usage)
+
+    return respond
+
+
 class ScriptedServer:
     """Each step answers one request, and the last step answers all further ones.
 

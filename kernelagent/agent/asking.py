@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
+from kernelagent.agent.arrival import store_reply, with_earlier_tries
 from kernelagent.agent.briefing import length, note_omissions, requests_for
 from kernelagent.agent.clock import Clock
-from kernelagent.agent.llm import LLM, ContextOverflow, OutOfMoney, OutOfReplies, OutOfTime, Pending
+from kernelagent.agent.llm import LLM, ContextOverflow, OutOfMoney, OutOfReplies, OutOfTime, Pending, spent_on
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.strategy import affordable
 from kernelagent.agent.threads import side_by_side
 from kernelagent.errors import UsageError
 from kernelagent.prompts.reply import read_reply
-from kernelagent.runs.exchange import Request
+from kernelagent.runs.exchange import Reply, Request, Usage
 from kernelagent.runs.record import Attempt, Run, Stop
 from kernelagent.runs.store import Store
 
@@ -29,6 +30,12 @@ def ask_pending(store: Store, llm: LLM, clock: Clock, observer: Observer, fresh:
     """Says why a reply did not come, if one did not. `fresh` are the requests that no earlier process has stored."""
     run = store.run
     stops: dict[str, Stop | None] = {}
+
+    def ended(attempt: Attempt, stop: Stop | None) -> None:
+        stops[attempt.id] = stop
+        if attempt.judged:
+            observer.judged(attempt)
+
     while wave := _next_wave(run, [attempt for attempt in run.pending if attempt.id not in stops]):
         if not (run.header.endpoint and run.header.endpoint.offline):
             ids = ", ".join(attempt.id for attempt in wave)
@@ -37,7 +44,7 @@ def ask_pending(store: Store, llm: LLM, clock: Clock, observer: Observer, fresh:
             lambda attempt: _ask(store, attempt, llm, clock, observer),
             wave,
             min(len(wave), MAX_THREADS),
-            lambda attempt, stop: stops.update({attempt.id: stop}),
+            ended,
         )
     if advice := _cut_off_advice(run):
         observer.note(advice)
@@ -62,7 +69,8 @@ def _next_wave(run: Run, unasked: list[Attempt]) -> list[Attempt]:
     """As many as the budget allows at once. Under a cost limit the run's first goes alone, to learn the price."""
     budget = run.header.budget
     room = min(budget.attempts - len(run.answered) - (len(run.pending) - len(unasked)), affordable(run))
-    return unasked[: max(0, min(room, 1) if budget.max_cost and not run.answered else room)]
+    knows_price = any(attempt.reply and not attempt.reply.blocked for attempt in run.attempts)
+    return unasked[: max(0, min(room, 1) if budget.max_cost and not knows_price else room)]
 
 
 def _ask(store: Store, attempt: Attempt, llm: LLM, clock: Clock, observer: Observer) -> Stop | None:
@@ -72,22 +80,61 @@ def _ask(store: Store, attempt: Attempt, llm: LLM, clock: Clock, observer: Obser
     for request in _ever_shorter(store.run, attempt, stored):
         if request is not stored:
             observer.note("A request did not fit the model's context, so a shorter one is tried.")
-            store.replace_request(attempt, request)
+            _reword(store, attempt, request)
             note_omissions(store.run, attempt, request, observer)
         try:
             with store.room_for_reply(attempt):
-                store.save_reply(attempt, llm.complete(request, clock.seconds_left))
+                store_reply(store, attempt, _whole_reply(store, attempt, llm, clock))
         except ContextOverflow as overflow:
             cause = str(overflow)
         except tuple(_STOPS) as reason:
             return next(stop for kind, stop in _STOPS.items() if isinstance(reason, kind))
         else:
             return None
-    store.replace_request(attempt, stored)  # For a resume with a larger context.
+    _reword(store, attempt, stored)  # For a resume with a larger context.
     raise UsageError(
         f"Even the shortest request does not fit the model's context. {cause} "
         "Use a model or server with a larger one, and raise --context if you set it."
     )
+
+
+def _whole_reply(store: Store, attempt: Attempt, llm: LLM, clock: Clock) -> Reply:
+    """One that a limit of the server's cut off is asked for again with more room, while the budget lasts."""
+    reply = _complete(store, attempt, llm, clock)
+    while reply.limit_raised and read_reply(reply.text, reply.cut_off).cut_off and _can_pay(store.run, attempt, reply):
+        _add_spent(store, attempt, reply.usage)
+        try:
+            reply = _complete(store, attempt, llm, clock)
+        except (OutOfMoney, OutOfTime):
+            # It is the attempt's reply after all, so that the run's cost shows it. Its usage is with the request.
+            return reply.model_copy(update={"usage": Usage(cost_usd=reply.usage.cost_usd and 0)})
+    return reply
+
+
+def _complete(store: Store, attempt: Attempt, llm: LLM, clock: Clock) -> Reply:
+    assert attempt.request
+    try:
+        return llm.complete(attempt.request, clock.seconds_left)
+    except Exception as error:
+        if spent := spent_on(error):
+            _add_spent(store, attempt, spent)
+        raise
+
+
+def _can_pay(run: Run, attempt: Attempt, reply: Reply) -> bool:
+    """The round's other requests are taken to have cost as much by now."""
+    so_far = len(run.pending) * (with_earlier_tries(attempt, reply.usage).cost_usd or 0)
+    return not run.header.budget.max_cost or (run.usage.cost_usd or 0) + so_far < run.header.budget.max_cost
+
+
+def _add_spent(store: Store, attempt: Attempt, usage: Usage) -> None:
+    assert attempt.request
+    store.replace_request(attempt, attempt.request.model_copy(update={"spent": with_earlier_tries(attempt, usage)}))
+
+
+def _reword(store: Store, attempt: Attempt, request: Request) -> None:
+    assert attempt.request
+    store.replace_request(attempt, request.model_copy(update={"spent": attempt.request.spent}))
 
 
 def _ever_shorter(run: Run, attempt: Attempt, stored: Request) -> Iterator[Request]:
@@ -96,7 +143,7 @@ def _ever_shorter(run: Run, attempt: Attempt, stored: Request) -> Iterator[Reque
 
 
 def _cut_off_advice(run: Run) -> str | None:
-    latest = [attempt.reply for attempt in run.answered[-3:] if attempt.reply]
+    latest = [attempt.reply for attempt in run.answered[-3:] if attempt.reply and not attempt.reply.blocked]
     if sum(read_reply(reply.text, reply.cut_off).cut_off for reply in latest) < CUT_OFFS_TO_WARN:
         return None
     limit = run.header.endpoint.max_tokens if run.header.endpoint else None

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from kernelagent.runs.exchange import Reply, Request
+from kernelagent.runs.exchange import Reply, Request, Usage
 
 
 class OutOfReplies(Exception):
@@ -25,6 +25,15 @@ class OutOfMoney(Exception):
     """The cost budget that this run shares with others is spent."""
 
 
+def note_spent(error: Exception, usage: Usage) -> None:
+    """The request that ends in `error` was billed all the same."""
+    vars(error)["spent"] = usage
+
+
+def spent_on(error: Exception) -> Usage | None:
+    return vars(error).get("spent")
+
+
 class LLM(Protocol):
     @property
     def limit(self) -> int | None:
@@ -34,5 +43,5 @@ class LLM(Protocol):
         """The reply, within `seconds` if given. May be called from several threads.
 
         Raises one of this module's exceptions, `UsageError` for a wrong key, model or setting, and `EndpointError`
-        when there is no credit or the retries are spent.
+        when there is no credit or the retries are spent. `spent_on` tells what the request has cost by then.
         """

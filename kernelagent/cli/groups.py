@@ -57,11 +57,13 @@ class Writing:
 
         try:
             extra = None if self.extra_body is None else json.loads(self.extra_body)
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise UsageError("Bad value for --extra-body: it is nested far too deep.") from None
+        except ValueError as error:
             raise UsageError(f"--extra-body takes a JSON object, such as '{{\"top_p\": 0.9}}': {error}.") from None
         if self.replies and self.replies[1:]:
             raise UsageError("--replies takes one path. Put the files into one folder, and give that.")
-        return author_of(**asdict(self) | {"extra_body": extra, "replies": self.replies[0] if self.replies else None})
+        return author_of(**vars(self) | {"extra_body": extra, "replies": self.replies[0] if self.replies else None})
 
 
 @dataclass

@@ -3,7 +3,11 @@
 from typing import Literal
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, JsonValue, field_serializer
+from pydantic import BaseModel, Field, JsonValue, field_serializer, field_validator
+from pydantic_core import PydanticCustomError
+
+MAX_NESTING = 64
+"""Of `extra_body`. JSON that is nested 200 deep could be stored, and not read again."""
 
 
 class EndpointSettings(BaseModel):
@@ -29,6 +33,19 @@ class EndpointSettings(BaseModel):
             return f"offline, for {self.model}" if self.model else "offline"
         return f"{self.model} at {self.base_url}"
 
+    @field_validator("extra_body", mode="before")
+    @classmethod
+    def _not_too_deep(cls, body: object) -> object:
+        level = [body]
+        for _ in range(MAX_NESTING + 1):
+            inner = (
+                each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+            )
+            level = list({id(item): item for items in inner for item in items}.values())
+        if level:
+            raise PydanticCustomError("too_deep", f"it is nested more than {MAX_NESTING} levels deep")
+        return body
+
     @field_serializer("base_url")
     def _without_secrets(self, url: str | None) -> str | None:
         return url and public_url(url)
@@ -45,16 +62,6 @@ class Message(BaseModel):
     content: str
 
 
-class Request(BaseModel):
-    """One system message, then user and assistant in turn: some chat templates take nothing else."""
-
-    id: str
-    """The attempt's id."""
-    number: int
-    """Its place among the run's requests, from 1. A given or tuned attempt has an id, but no request."""
-    messages: list[Message]
-
-
 class Usage(BaseModel):
     input_tokens: int = 0
     output_tokens: int = 0
@@ -65,13 +72,29 @@ class Usage(BaseModel):
     """The server did not count the tokens, so they were estimated from the text."""
 
 
+class Request(BaseModel):
+    """One system message, then user and assistant in turn: some chat templates take nothing else."""
+
+    id: str
+    """The attempt's id."""
+    number: int
+    """Its place among the run's requests, from 1. A given or tuned attempt has an id, but no request."""
+    messages: list[Message]
+    spent: Usage | None = None
+    """On tries that brought no reply to keep. It is added to the reply's usage when that comes."""
+
+
 class Reply(BaseModel):
     text: str
     """The content, as it arrived."""
     reasoning: str = ""
     """Reasoning that the server sent apart from the content."""
     cut_off: bool = False
-    """The server said that it stopped at a length limit."""
+    """The server said that it stopped at a length limit, or that its filter stopped it."""
+    blocked: bool = False
+    """The server's content filter refused the request, or stopped the reply."""
+    limit_raised: bool = Field(default=False, exclude=True)
+    """It was cut off, and the same request would get more room now."""
     usage: Usage = Usage()
     model: str | None = None
     """Who wrote it, as the server names the model."""

@@ -1,7 +1,7 @@
 """Runs the searches of a batch's tasks side by side."""
 
 import itertools
-from concurrent.futures import FIRST_EXCEPTION, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 
 from kernelagent.agent.batch.authors import Authors
@@ -50,8 +50,24 @@ class Searches:
                     self._store.save(seconds=self._spending.seconds)
                     for future in done:
                         future.result()
+            except KernelAgentError:
+                self._collect_replies(turns, pool)
+                raise
             finally:
                 self._ending = True
+
+    def _collect_replies(self, turns: Turns, pool: ThreadPoolExecutor) -> None:
+        """The requests that the server has accepted are paid for, so their replies are stored before the batch ends."""
+        self._ending = True
+        turns.close()
+        pool.shutdown(wait=False, cancel_futures=True)
+        if under_way := self._spending.close():
+            self._observer.note(
+                f"Waiting for the requests under way ({under_way}), to store their replies. Ctrl-C gives them up."
+            )
+        if self._spending.wait_for_replies():
+            pool.shutdown()
+        self._store.save(seconds=self._spending.seconds)
 
     def _threads(self, evaluator: Evaluator) -> int:
         """Enough tasks under way that the requests and the devices can both be kept busy."""

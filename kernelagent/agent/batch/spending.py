@@ -5,10 +5,10 @@ import time
 from typing import Literal
 
 from kernelagent.agent.clock import earliest, seconds_until
-from kernelagent.agent.llm import LLM, OutOfMoney, OutOfTime
-from kernelagent.errors import KernelAgentError
+from kernelagent.agent.llm import LLM, OutOfMoney, OutOfTime, spent_on
+from kernelagent.errors import EndpointError, KernelAgentError
 from kernelagent.runs.batch.record import Limits
-from kernelagent.runs.exchange import Reply, Request
+from kernelagent.runs.exchange import Reply, Request, Usage
 
 
 def spent_total(limits: Limits, cost: float, seconds: float) -> Literal["cost", "minutes"] | None:
@@ -22,6 +22,7 @@ class Spending:
         self._limits, self._cost, self._began = limits, cost, time.monotonic() - seconds
         self._under_way = 0
         self._dearest: float | None = None
+        self._closed = self._answered = False
         self._changed = threading.Condition()
         self.never_answered: list[KernelAgentError] = []
         """The failures of an endpoint that has given no reply yet. They would be the same for every task."""
@@ -42,20 +43,36 @@ class Spending:
         """`seconds` are the task's own, and run while it waits for its place."""
         deadline = earliest(self.deadline, None if seconds is None else time.monotonic() + seconds)
         self._admit(deadline)
-        reply = None
+        reply, spent = None, None
         try:
             reply = llm.complete(request, seconds_until(deadline))
-        except KernelAgentError as error:
-            if self._dearest is None:
+        except Exception as error:
+            spent = spent_on(error)
+            if isinstance(error, KernelAgentError) and not self._answered:
                 self.never_answered.append(error)
             raise
         finally:
-            self._settle(reply)
+            self._settle(reply, spent)
         return reply
+
+    def close(self) -> int:
+        """No further request is sent. Returns how many are under way."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            return self._under_way
+
+    def wait_for_replies(self) -> bool:
+        """Until no request is under way. Says whether any has ever had a reply."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._under_way)
+            return self._answered
 
     def _admit(self, deadline: float | None) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.stop or self._has_room(), seconds_until(deadline))
+            self._changed.wait_for(lambda: self._closed or self.stop or self._has_room(), seconds_until(deadline))
+            if self._closed:
+                raise EndpointError("The batch is ending.")
             if self.stop == "cost":
                 raise OutOfMoney
             if self.stop or seconds_until(deadline) == 0:
@@ -70,11 +87,15 @@ class Spending:
             return True
         return self._dearest is not None and self._cost + self._under_way * self._dearest < self._limits.max_cost
 
-    def _settle(self, reply: Reply | None) -> None:
+    def _settle(self, reply: Reply | None, spent: Usage | None) -> None:
         with self._changed:
             self._under_way -= 1
+            if spent:
+                self._cost += spent.cost_usd or 0
             if reply:
                 self._cost += reply.usage.cost_usd or 0
+                self._answered = True
+            if reply and not (reply.blocked or reply.limit_raised):  # Those say little of what a whole one costs.
                 self._dearest = max(self._dearest or 0, reply.usage.cost_usd or 0)
             self._changed.notify_all()
 

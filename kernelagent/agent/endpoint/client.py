@@ -4,21 +4,24 @@ import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from kernelagent.agent.endpoint import accounting, context
+from kernelagent.agent.endpoint.crowding import Crowding
 from kernelagent.agent.endpoint.dialect import Dialect, describe_change
 from kernelagent.agent.endpoint.failures import Failure, lasting_error
+from kernelagent.agent.endpoint.output_limit import OutputLimit
 from kernelagent.agent.endpoint.retries import DELAYS, Retries
 from kernelagent.agent.endpoint.settings import Connection
-from kernelagent.agent.endpoint.transcript import Transcript
+from kernelagent.agent.endpoint.transcript import BLOCKED, Transcript
 from kernelagent.agent.endpoint.transport import Transport
-from kernelagent.agent.llm import ContextOverflow, OutOfTime
-from kernelagent.errors import EndpointError
+from kernelagent.agent.llm import ContextOverflow, OutOfTime, note_spent
+from kernelagent.errors import EndpointError, KernelAgentError
 from kernelagent.runs.exchange import Reply, Request
 
 _CLOSED = "The request was stopped because the run is ending."
 _NO_ROOM = "The prompt and --max-tokens together exceed the model's context, so the reply gets what room is left."
+_LIMIT_FIELDS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 
 
 class Endpoint:
@@ -44,7 +47,8 @@ class Endpoint:
         self._on_text = on_text or (lambda _id, _characters: None)
         self._on_retry = on_retry or (lambda _sentence: None)
         self._delays, self._patient = delays, patient
-        self._dialect = Dialect()
+        self._dialect = Dialect.known_of(connection.settings)
+        self._output_limit, self._crowding = OutputLimit(), Crowding()
         self._server_seen = False
         self._told: set[str] = set()
         self._transport = Transport(connection)
@@ -60,11 +64,9 @@ class Endpoint:
         with self._lock:
             if self._closed:
                 raise EndpointError(_CLOSED)
-            future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(self._ask(request), seconds), self._loop)
+            future = asyncio.run_coroutine_threadsafe(self._ask_within(request, seconds), self._loop)
         try:
             return future.result()
-        except TimeoutError:
-            raise OutOfTime from None
         except concurrent.futures.CancelledError:
             raise EndpointError(_CLOSED) from None
         finally:
@@ -96,28 +98,60 @@ class Endpoint:
         await asyncio.gather(*requests, return_exceptions=True)
         await self._transport.close()
 
-    async def _ask(self, request: Request) -> Reply:
+    async def _ask_within(self, request: Request, seconds: float | None) -> Reply:
+        tries: list[Transcript] = []
+        try:
+            try:
+                return await asyncio.wait_for(self._ask(request, tries), seconds)
+            except TimeoutError:
+                raise OutOfTime from None
+        except (OutOfTime, ContextOverflow, KernelAgentError) as error:
+            if (usage := accounting.usage_of(self._connection, request, tries)).input_tokens:
+                note_spent(error, usage)
+            raise
+
+    async def _ask(self, request: Request, tries: list[Transcript]) -> Reply:
         settings = self._connection.settings
         retries = Retries(self._delays, server_seen=self._server_seen, patient=self._patient)
-        tries: list[Transcript] = []
+        room = context.room_left(request, settings.context)
+        is_ours = settings.max_tokens is None and not _LIMIT_FIELDS & set(settings.extra_body or {})
+        limit = wanted = self._output_limit.within(room) if is_ours else settings.max_tokens
+        for note in self._dialect.notes:
+            self._tell_once(note)
         while True:
             dialect = self._dialect
-            body = dialect.body(settings, request.messages)
-            tries.append(Transcript())
+            body = dialect.body(settings.model_copy(update={"max_tokens": limit}), request.messages)
             try:
-                await self._transport.send(body, tries[-1], lambda: self._on_text(request.id, tries[-1].characters))
+                await self._try(request, body, tries)
+                break
             except Failure as failure:
-                if failure.is_overflow and settings.max_tokens is not None:
-                    # vLLM counts the limit against the context. With none it uses the room left, which is less.
-                    settings = settings.model_copy(update={"max_tokens": None})
-                elif objection := dialect.objection(failure, body):
+                if failure.is_blocked:
+                    tries[-1].finish = BLOCKED
+                    return self._reply(request, tries, [f"A request was blocked. {self._describe(failure)}"])
+                if objection := dialect.objection(failure, body):
                     self._dialect = self._dialect.without(objection)
                     self._tell_once(describe_change(objection))
+                elif limit and is_ours and (failure.is_too_large or failure.status in (400, 402, 422)):
+                    limit = self._output_limit.lowered(limit, failure)
+                elif limit and failure.is_overflow:
+                    limit = None  # vLLM counts the limit against the context. With none it uses the room left.
                 else:
                     await self._wait_or_raise(failure, retries)
-            else:
-                self._server_seen = True
-                return self._reply(request, tries, dialect.notes + [_NO_ROOM] * (settings != self._connection.settings))
+        self._server_seen = True
+        reply = self._reply(request, tries, dialect.notes + [_NO_ROOM] * (limit != wanted and not is_ours))
+        if is_ours and limit != wanted:
+            self._output_limit.settle_on(limit)
+        if is_ours and tries[-1].reached_limit:
+            written = accounting.tokens_written(tries[-1])
+            reply.limit_raised = self._output_limit.raise_after_cut_off(limit, written, room)
+        if reply.limit_raised:
+            self._tell_once("A reply was cut off, so the limit for a reply is raised. --max-tokens sets a fixed one.")
+        return reply
+
+    async def _try(self, request: Request, body: dict[str, Any], tries: list[Transcript]) -> None:
+        async with self._crowding.place():
+            tries.append(tried := Transcript())
+            await self._transport.send(body, tried, lambda: self._on_text(request.id, tried.characters))
 
     async def _wait_or_raise(self, failure: Failure, retries: Retries) -> None:
         said = self._describe(failure)
@@ -141,12 +175,12 @@ class Endpoint:
         notes = notes + context.truncation_notes(request, last.counts)
         for note in notes:
             self._tell_once(note)
-        paid = [tried for tried in tries if tried.characters or tried.counts or tried is last]
         return Reply(
             text=storable(last.text.getvalue()),
             reasoning=storable(last.reasoning.getvalue()),
             cut_off=last.cut_off,
-            usage=accounting.usage_of(self._connection, request, paid),
+            blocked=last.blocked,
+            usage=accounting.usage_of(self._connection, request, tries),
             model=storable(last.model) if last.model else self._connection.settings.model,
             notes=notes,
         )

@@ -28,3 +28,7 @@ def truncation_notes(request: Request, counts: Counts | None) -> list[str]:
     if sent > _USUAL_CONTEXTS[0] and 0 < 1.5 * counts.input < sent:
         return [f"The server counted far fewer tokens than were sent, so it may have dropped some. {_REMEDY}"]
     return []
+
+
+def room_left(request: Request, context: int | None) -> int | None:
+    return None if context is None else context - estimate_input(request)

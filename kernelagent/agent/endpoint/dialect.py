@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from kernelagent.agent.endpoint.failures import Failure
 from kernelagent.runs.exchange import EndpointSettings, Message
@@ -10,7 +11,11 @@ from kernelagent.runs.exchange import EndpointSettings, Message
 _REFUSED = re.compile(
     r"unsupported|not support|unknown|unrecogni[sz]ed|unexpected|not (permitted|allowed)|extra|deprecated", re.I
 )
-_RESPONSES_ONLY = re.compile(r"v1/responses|responses api", re.I)
+_RESPONSES_ONLY = re.compile(
+    r"v1/responses|responses api|not a chat model"
+    r"|chatCompletion operation does not work|requested operation is unsupported",  # Azure
+    re.I,
+)
 _NO_SYSTEM = re.compile(r"system (role|message|prompt)|'system'|developer instruction|roles must alternate", re.I)
 _NO_STREAM = re.compile(r"\bstream(ing)?\b", re.I)
 
@@ -22,13 +27,22 @@ _CHANGES = {
     "system": "The model takes no system message, so its text opens the first user message.",
     "temperature": "The server refuses --temperature for this model, so it is left out.",
     "reasoning_effort": "The server refuses --reasoning-effort for this model, so it is left out.",
+    "effort_ignored": "This server ignores --reasoning-effort, so it is left out. To have the model reason, give "
+    "Anthropic's `thinking` field in --extra-body.",
 }
+_HOSTS_THAT_IGNORE_EFFORT = ("api.anthropic.com",)
 
 
 @dataclass(frozen=True)
 class Dialect:
     refused: frozenset[str] = frozenset()
     """Keys of `_CHANGES`."""
+
+    @classmethod
+    def known_of(cls, settings: EndpointSettings) -> "Dialect":
+        """What no refusal would ever teach."""
+        ignores = settings.reasoning_effort and urlsplit(settings.base_url or "").hostname in _HOSTS_THAT_IGNORE_EFFORT
+        return cls(frozenset({"effort_ignored"} if ignores else ()))
 
     @property
     def uses_responses(self) -> bool:
@@ -37,12 +51,14 @@ class Dialect:
     @property
     def notes(self) -> list[str]:
         """Where the requests differ from the settings that the run records."""
-        return [_CHANGES[name] for name in ("temperature", "reasoning_effort") if name in self.refused]
+        return [
+            _CHANGES[name] for name in ("temperature", "reasoning_effort", "effort_ignored") if name in self.refused
+        ]
 
     def body(self, settings: EndpointSettings, messages: list[Message]) -> dict[str, Any]:
         """Holds only what is needed or was set, since some servers refuse any field that they don't know."""
         turns = self._turns(messages)
-        effort = None if "reasoning_effort" in self.refused else settings.reasoning_effort
+        effort = None if self.refused & {"reasoning_effort", "effort_ignored"} else settings.reasoning_effort
         stream = "stream" not in self.refused
         body: dict[str, Any] = {"model": settings.model, "stream": stream, "temperature": settings.temperature}
         if self.uses_responses:
@@ -67,7 +83,7 @@ class Dialect:
 
     def objection(self, failure: Failure, body: dict[str, Any]) -> str | None:
         """What the server objects to in `body`, if the request can do without it."""
-        if failure.status not in (None, 400, 404, 422, 500):
+        if failure.is_overflow or failure.status not in (None, 400, 404, 422, 500):
             return None
         message = failure.message
         named = {"chat": _RESPONSES_ONLY.search(message), "system": _NO_SYSTEM.search(message)}

@@ -14,6 +14,15 @@ _OVERFLOW = re.compile(
     r"|exceeds? the maximum number of tokens|max(imum)?[ _]model[ _]len|maximum prompt length|max_new_tokens. must be",
     re.IGNORECASE,
 )
+_SHARED_CONTEXT_FULL = re.compile(r"context size has been exceeded", re.I)
+_BLOCKED = re.compile(
+    r"invalid_prompt|content_filter|(bio|cyber)_policy|policy_violation"
+    r"|content management policy|(input|prompt) was flagged",
+    re.I,
+)
+_RATE_LIMITS = ("rate_limit_exceeded", "rate_limit_error", "too_many_requests")
+_DURATION = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|milliseconds?|s|seconds?|m|minutes?|h|hours?)(?![a-z])"
+_ASKS_TO_WAIT = re.compile(rf"(?:try again|retry) (?:in|after) ((?:{_DURATION} ?)+)")
 _NO_CREDIT = re.compile(r"insufficient[ _](quota|balance|credit|funds)|credit balance|billing_hard_limit", re.I)
 _WRONG_KEY = re.compile(
     r"(invalid|incorrect)[ _-](x-)?api[ _-]key|api[ _]key[ _](not valid|invalid)|valid api key", re.I
@@ -36,7 +45,17 @@ class Failure(Exception):
     @property
     def is_overflow(self) -> bool:
         """The request, with the room that it claims for the reply, is more than the context."""
-        return self.status != 429 and bool(_OVERFLOW.search(self.message))
+        return self.status != 429 and not self.is_crowded_out and bool(_OVERFLOW.search(self.message))
+
+    @property
+    def is_crowded_out(self) -> bool:
+        """llama.cpp's requests share one context. When it is full they all fail, though each would fit."""
+        return bool(_SHARED_CONTEXT_FULL.search(self.message))
+
+    @property
+    def is_blocked(self) -> bool:
+        """A content filter refused this one request. A filter that is down is an outage."""
+        return self.status in (None, 400, 403) and not self.is_overflow and bool(_BLOCKED.search(self.message))
 
     @property
     def is_too_large(self) -> bool:
@@ -45,7 +64,11 @@ class Failure(Exception):
 
     @property
     def is_transient(self) -> bool:
-        return self.status is None or self.status in (408, 409, 425, 429) or self.status >= 500
+        return self.is_crowded_out or self.status in (None, 408, 409, 425, 429) or (self.status or 0) >= 500
+
+
+class Stated(Failure):
+    """The server said what was wrong."""
 
 
 class Unreachable(Failure):
@@ -64,13 +87,16 @@ def from_body(body: Any, status: int | None = None, retry_after: str | None = No
         body = body["error"]
     if status is None and isinstance(body, dict):
         status = _status_inside(body)
-    return Failure(_words(body) or "no explanation", status, _seconds(retry_after))
+    words = _words(body) or "no explanation"
+    return Stated(words, status, _seconds(retry_after) or _wait_inside(body, words))
 
 
 def _status_inside(error: dict[str, Any]) -> int | None:
     code = str(error.get("code"))
     if re.fullmatch(r"[45][0-9][0-9]", code):
         return int(code)
+    if code in _RATE_LIMITS or error.get("type") in _RATE_LIMITS:
+        return 429
     return 400 if error.get("type") == "invalid_request_error" else None
 
 
@@ -98,6 +124,22 @@ def _seconds(retry_after: str | None) -> float | None:
         return float(retry_after)
     date = parsedate_tz(retry_after)
     return max(0.0, mktime_tz(date) - time.time()) if date else None
+
+
+def _wait_inside(body: Any, words: str) -> float | None:
+    """Gemini sends no header but a `retryDelay`, and an error inside a stream has only its words."""
+    details = body.get("details") if isinstance(body, dict) else None
+    delays = (
+        [str(each.get("retryDelay")) for each in details if isinstance(each, dict)] if isinstance(details, list) else []
+    )
+    for text in [*delays, *(asked[1] for asked in _ASKS_TO_WAIT.finditer(words.lower()))]:
+        if parts := re.findall(_DURATION, text):
+            return sum(float(number) * _unit(name) for number, name in parts)
+    return None
+
+
+def _unit(name: str) -> float:
+    return 0.001 if name.startswith(("ms", "milli")) else {"s": 1, "m": 60, "h": 3600}[name[0]]
 
 
 def lasting_error(failure: Failure, said: str, connection: Connection) -> KernelAgentError | None:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 
 from kernelagent.agent.endpoint.failures import Failure, Overdue, Unreachable
+from kernelagent.agent.llm import ContextOverflow
 from kernelagent.errors import EndpointError
 
 DELAYS = (1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
@@ -20,7 +21,7 @@ class Retries:
         self._failures: list[Failure] = []
 
     def wait_after(self, failure: Failure, said: str) -> float:
-        """Seconds to wait before the next try. Raises `EndpointError` if there is to be none."""
+        """Seconds to wait before the next try. Raises if there is to be none."""
         if self._patient and failure.status == 429:
             self._limited += 1
             return self._delay(min(self._limited, len(self._delays)), failure)
@@ -28,6 +29,8 @@ class Retries:
         tries = len(self._failures)
         if failure.retry_after is not None and failure.retry_after > LONGEST_WAIT_SECONDS:
             raise EndpointError(f"{said} It asks for a wait of {failure.retry_after / 60:.0f} minutes. Resume then.")
+        if tries > len(self._delays) and failure.is_crowded_out:
+            raise ContextOverflow(said)  # It has failed among ever fewer others, so only a shorter one can fit.
         if tries > len(self._delays) or self._is_hopeless(failure):
             raise EndpointError(
                 f"{said} Gave up after {tries} tries. Check the server, and --base-url or OPENAI_BASE_URL, "

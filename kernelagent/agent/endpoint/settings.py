@@ -205,8 +205,8 @@ def _check(connection: Connection) -> None:
     if taken := [name for name in _OWN_FIELDS if name in (settings.extra_body or {})]:
         raise UsageError(f"--extra-body cannot set {taken[0]!r}, which kernelagent decides. Take it out.")
     try:
-        extra = json.dumps(settings.extra_body, allow_nan=False)
+        extra = json.dumps(settings.extra_body, allow_nan=False, ensure_ascii=False).encode().decode()
     except ValueError:
-        raise UsageError("--extra-body holds NaN or Infinity, which JSON does not have.") from None
+        raise UsageError("--extra-body holds NaN, Infinity or half a surrogate pair, which cannot be sent.") from None
     if connection.scrub(extra, shortest=16) != extra:
         raise UsageError("--extra-body holds your key, and it is stored with the run. Take the key out.")

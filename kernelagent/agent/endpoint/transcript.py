@@ -1,6 +1,5 @@
 """Gathers a reply from the events of the Chat Completions API or the Responses API, streamed or whole."""
 
-import math
 from dataclasses import dataclass, field
 from io import StringIO
 from typing import Any
@@ -9,6 +8,8 @@ from kernelagent.agent.endpoint.failures import Failure, from_body
 from kernelagent.prompts.reply import MAX_REPLY_CHARACTERS
 
 _LENGTH_LIMITS = ("length", "max_tokens", "max_output_tokens", "model_length")
+BLOCKED = "content_filter"
+_FILTERS = (BLOCKED, "refusal", "safety", "prohibited_content", "recitation")
 _SERVER_FAULTS = ("error", "abort", "insufficient_system_resource")
 
 
@@ -20,6 +21,8 @@ class Counts:
     output: int
     cached: int = 0
     cost_usd: float | None = None
+    fee_usd: float = 0
+    """A router's, where the provider bills the tokens to the user's own key."""
 
 
 @dataclass
@@ -30,6 +33,11 @@ class Transcript:
     """Why the model stopped. None: it has not, so what there is so far is no reply."""
     counts: Counts | None = None
     model: str | None = None
+    service_tier: str | None = None
+    events: int = 0
+    accepted: bool = False
+    """The model is taken to have worked on it, so it is billed even if nothing of that was seen."""
+    seconds: float = 0
 
     @property
     def characters(self) -> int:
@@ -41,7 +49,15 @@ class Transcript:
 
     @property
     def cut_off(self) -> bool:
-        return self.too_long or self.finish in _LENGTH_LIMITS
+        return self.too_long or self.blocked or self.reached_limit
+
+    @property
+    def reached_limit(self) -> bool:
+        return self.finish in _LENGTH_LIMITS
+
+    @property
+    def blocked(self) -> bool:
+        return (self.finish or "").startswith(_FILTERS)
 
     def add(self, event: dict[str, Any]) -> None:
         kind = _string(event.get("type"))
@@ -83,20 +99,34 @@ class Transcript:
 
     def _add_totals(self, event: dict[str, Any]) -> None:
         self.model = _string(event.get("model")) or self.model
+        self.service_tier = _string(event.get("service_tier")) or self.service_tier
         usage = _object(event.get("usage"))
         read = _count(usage.get("prompt_tokens") or usage.get("input_tokens"))
         written = _count(usage.get("completion_tokens") or usage.get("output_tokens"))
         if not read and not written:
             return
         details = _object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
-        cost = usage.get("cost")
+        cost, fee = _bill(usage)
         self.counts = Counts(
             input=read,
             # Some servers leave the reasoning out of the completion's count, but not out of the total.
             output=max(written, _count(usage.get("total_tokens")) - read),
             cached=min(read, _count(details.get("cached_tokens"))),
-            cost_usd=cost if isinstance(cost, int | float) and 0 <= cost < math.inf else None,
+            cost_usd=cost,
+            fee_usd=fee,
         )
+
+
+def _bill(usage: dict[str, Any]) -> tuple[float | None, float]:
+    """What the tokens cost, and the fee on top. With the user's own key, OpenRouter's `cost` is only its fee."""
+    cost = _dollars(usage.get("cost"))
+    upstream = _dollars(_object(usage.get("cost_details")).get("upstream_inference_cost"))
+    is_own_key = usage.get("is_byok", (upstream or 0) > (cost or 0))
+    return (upstream, cost or 0) if is_own_key else (cost, 0)
+
+
+def _dollars(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and 0 <= value < 1e9 else None
 
 
 def _text(content: Any) -> str:

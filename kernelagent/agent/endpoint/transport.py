@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import re
+import time
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -10,11 +12,13 @@ import httpx2
 import openai
 
 from kernelagent.agent.endpoint.events import read_events
-from kernelagent.agent.endpoint.failures import Failure, Overdue, Unreachable, from_body
+from kernelagent.agent.endpoint.failures import Failure, Overdue, Stated, Unreachable, from_body
 from kernelagent.agent.endpoint.settings import Connection
 from kernelagent.agent.endpoint.transcript import Transcript
 
 _CONNECT_SECONDS = 20
+_GATEWAY_TIMEOUTS = (504, 524)
+"""The model behind the gateway may well have gone on working."""
 
 
 class Transport:
@@ -31,15 +35,23 @@ class Transport:
             max_retries=0,
             timeout=openai.Timeout(None, connect=_CONNECT_SECONDS),
         )
+        # Azure serves the Responses API beside its deployments, not under each.
+        self._responses = self._client.copy(
+            base_url=re.sub(r"(?<=/openai/)deployments/[^/]+/$", "", str(self._client.base_url))
+        ).responses
 
     async def send(self, body: dict[str, Any], into: Transcript, on_event: Callable[[], None]) -> None:
         """Fills the transcript with a whole reply, or raises `Failure`."""
+        began, into.accepted = time.monotonic(), True
         try:
             await self._send(body, into, on_event)
-        except Failure:
+        except Failure as failure:
             # Only the token counts follow the finish reason, and they are not worth a second reply.
             if into.finish is None:
+                into.accepted = _may_be_billed(failure, is_streaming=into.events > 0)
                 raise
+        finally:
+            into.seconds = time.monotonic() - began
         if into.finish is None and not into.too_long:
             raise Failure("the response ended before the reply did")
 
@@ -48,6 +60,7 @@ class Transport:
             async with asyncio.timeout(self._deadline), self._open(body) as response:
                 async for event in read_events(response.iter_bytes()):
                     into.add(event)
+                    into.events += 1
                     on_event()
                     if into.too_long:
                         break
@@ -63,12 +76,19 @@ class Transport:
 
     def _open(self, body: dict[str, Any]) -> Any:
         """The raw response. The body goes as `extra_body`, so that exactly its fields are sent."""
-        api: Any = self._client.responses if "input" in body else self._client.chat.completions
+        api: Any = self._responses if "input" in body else self._client.chat.completions
         required = {name: body[name] for name in ("model", "messages", "input", "stream") if name in body}
         return api.with_streaming_response.create(**required, extra_body=body, extra_headers=self._headers)
 
     async def close(self) -> None:
         await self._client.close()
+
+
+def _may_be_billed(failure: Failure, *, is_streaming: bool) -> bool:
+    """Unless the server turned the request away, the model may have been reasoning unseen."""
+    if not isinstance(failure, Stated):
+        return not isinstance(failure, Unreachable)
+    return failure.status in _GATEWAY_TIMEOUTS or (is_streaming and (failure.status or 500) >= 500)
 
 
 def _headers(connection: Connection) -> dict[str, str | openai.Omit]:

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Collection
 from pathlib import Path
 
+from kernelagent.agent.arrival import store_reply
 from kernelagent.agent.endpoint.accounting import usage_of
 from kernelagent.agent.endpoint.settings import Connection
 from kernelagent.agent.observer import Observer
@@ -29,7 +30,7 @@ class Inbox:
             if arrival := self._choose(id, request):
                 # First, so that no kill leaves a run that seems to have nothing to judge.
                 store.save_header(stop=None)
-                store.save_reply(store.run.attempt(request.id), self._reply(arrival, request))
+                store_reply(store, store.run.attempt(request.id), self._reply(arrival, request))
                 self._stored += 1
 
     def report(self) -> None:
@@ -77,6 +78,7 @@ class Inbox:
             text=connection.storable(_text(arrival)),
             reasoning=connection.storable(transcript.reasoning.getvalue()),
             cut_off=transcript.cut_off,
+            blocked=transcript.blocked,
             usage=usage.model_copy(update={"cost_usd": None}) if arrival.is_saved_text else usage,
             model=model and connection.storable(model),
         )
@@ -87,7 +89,7 @@ def _text(arrival: Arrival) -> str:
 
 
 def _fault(arrival: Arrival, request: Request) -> str | None:
-    """One that ran into the length limit is a reply, even with no text: it is paid for, and would do so again."""
+    """One that ran into the length limit or a filter is a reply, even with no text: it would do so again."""
     words = _text(arrival).split()
     if arrival.failure:
         return textwrap.shorten(arrival.failure, 300).rstrip(".")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelagent.agent.endpoint.failures import Failure, from_body
-from kernelagent.agent.endpoint.transcript import Transcript
+from kernelagent.agent.endpoint.transcript import BLOCKED, Transcript
 from kernelagent.agent.offline.requests import CUSTOM_ID
 from kernelagent.agent.stored_replies import files_at, open_text, read_reply_file
 from kernelagent.errors import UsageError
@@ -103,7 +103,10 @@ def _add_line(results: Results, line: str, place: str) -> None:
     try:
         arrival.transcript.add(_body(result))
     except Failure as failure:
-        arrival.failure = f"{f'status {failure.status}, ' if failure.status else ''}{failure.message}"
+        if failure.is_blocked:  # Left pending, it would be sent and blocked again for ever.
+            arrival.transcript.finish = BLOCKED
+        else:
+            arrival.failure = f"{f'status {failure.status}, ' if failure.status else ''}{failure.message}"
     results.arrivals[result["custom_id"]].append(arrival)
 
 

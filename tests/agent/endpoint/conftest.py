@@ -1,4 +1,11 @@
+from contextlib import ExitStack
+
 import pytest
+from scripted_server import ScriptedServer
+
+from kernelagent.agent.endpoint.client import Endpoint
+from kernelagent.agent.endpoint.settings import resolve
+from kernelagent.runs.exchange import EndpointSettings
 
 
 @pytest.fixture(autouse=True)
@@ -9,3 +16,17 @@ def nothing_configured(monkeypatch, tmp_path):
     for name in ("MODEL", "PRICES", "REPLY_SECONDS"):
         monkeypatch.delenv(f"KERNELAGENT_{name}", raising=False)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def connect():
+    with ExitStack() as stack:
+
+        def connect(*steps, url=str, **settings):
+            server = stack.enter_context(ScriptedServer(*steps))
+            server.told, server.progress = [], []
+            connection = resolve(EndpointSettings(**{"model": "m", "base_url": url(server.url)} | settings))
+            llm = Endpoint(connection, lambda *seen: server.progress.append(seen), server.told.append, delays=[0, 0])
+            return stack.enter_context(llm), server
+
+        yield connect

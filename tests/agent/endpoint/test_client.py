@@ -2,7 +2,6 @@ import asyncio
 import base64
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -23,20 +22,6 @@ USAGE = {"prompt_tokens": 1000, "completion_tokens": 500}
 def asking(text="question"):
     messages = [Message(role="system", content="rules"), Message(role="user", content=text)]
     return Request(id="a1", number=1, messages=messages)
-
-
-@pytest.fixture
-def connect():
-    with ExitStack() as stack:
-
-        def connect(*steps, url=str, **settings):
-            server = stack.enter_context(ScriptedServer(*steps))
-            server.told, server.progress = [], []
-            connection = resolve(EndpointSettings(**{"model": "m", "base_url": url(server.url)} | settings))
-            llm = Endpoint(connection, lambda *seen: server.progress.append(seen), server.told.append, delays=[0, 0])
-            return stack.enter_context(llm), server
-
-        yield connect
 
 
 def test_a_streamed_reply(connect):
@@ -295,6 +280,7 @@ def test_a_model_that_answers_only_on_the_responses_api(connect, cut_off):
     "step",
     [
         error(400, "Too long.", "context_length_exceeded"),
+        error(400, "The input exceeds the context window.", "invalid_prompt"),
         whole({"object": "error", "message": "This model's maximum context length is 4096 tokens."}, 400),
         error(500, "the request exceeds the available context size, try increasing it"),
         error(400, "prompt is too long: 210000 tokens > 200000 maximum"),
