@@ -5,7 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kernelagent.errors import MachineError
@@ -35,7 +35,7 @@ def lease(device: str, closed: threading.Event) -> Iterator[None]:
 def _locked(path: Path, closed: threading.Event) -> Iterator[None]:
     fd = _open(path)
     try:
-        _wait_for(lambda: _try_lock(fd), closed)
+        _wait_for(lambda: _try_lock(fd, path), closed)
         yield
     finally:
         os.close(fd)
@@ -47,24 +47,28 @@ def _wait_for(taken: Callable[[], bool], closed: threading.Event) -> None:
             raise MachineError("The evaluator was closed.")
 
 
-def _try_lock(fd: int) -> bool:
+def _try_lock(fd: int, path: Path) -> bool:
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        raise MachineError(
+            f"Cannot lock {path}: {error.strerror}. Set KERNELAGENT_LOCKS to a folder on a local disk."
+        ) from None
     return True
 
 
 def _open(path: Path) -> int:
+    """For writing, without which NFS grants no exclusive lock."""
     try:
-        try:
-            fd = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
-        except FileExistsError:
-            # Without O_CREAT, which /tmp refuses on another user's file.
-            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-        os.fchmod(fd, 0o444)
+        with suppress(FileExistsError):
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+            os.fchmod(fd, 0o666)
+            return fd
+        # Without O_CREAT, which /tmp refuses on another user's file. One that may only be read still locks locally.
+        return os.open(path, os.O_NOFOLLOW | (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY))
     except OSError as error:
         raise MachineError(
             f"Cannot open the device lock {path}: {error.strerror}. Set KERNELAGENT_LOCKS to a folder that exists."
         ) from None
-    return fd
