@@ -10,7 +10,7 @@ from kernelagent.errors import KernelAgentError, TaskError, UsageError
 from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.record import Bench, Run
 from kernelagent.sandbox import opening
-from kernelagent.sandbox.devices import list_gpus
+from kernelagent.sandbox.devices import list_gpus, why_unusable
 from kernelagent.sandbox.evaluator import Evaluator
 from kernelagent.sandbox.settings import JudgeSettings
 from kernelagent.tasks.task import Task
@@ -48,7 +48,8 @@ def evaluator_for_batch(batch: Batch, target: Target) -> AbstractContextManager[
 def _reopen(folder: Path, kind: str, settings: JudgeSettings, target: Target) -> AbstractContextManager[Evaluator]:
     device = kind if target.device == "auto" else target.device
     if kind == "cuda" and (device == "cpu" or not (target.ray or list_gpus())):
-        raise UsageError(f"The candidates of {folder} are CUDA, so they need an NVIDIA GPU. Run this on one.")
+        advice = why_unusable() or "Run this on one."
+        raise UsageError(f"The candidates of {folder} are CUDA, so they need an NVIDIA GPU. {advice}")
     if kind == "cpu" and device.startswith(("cuda", "all")):
         raise UsageError(f"The candidates of {folder} are C++ for the CPU. Leave out --device, or start a new run.")
     return _open(device, settings, target)

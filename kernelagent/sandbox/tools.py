@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from kernelagent.sandbox.candidate_builds import CandidateBuilds
 from kernelagent.sandbox.confinement.policy import Policy
+from kernelagent.sandbox.devices import counters_are_restricted
 from kernelagent.sandbox.harness.protocol import Assignment
 from kernelagent.sandbox.processes.channel import ChannelClosed
 from kernelagent.sandbox.processes.warm import Warm
@@ -23,6 +24,8 @@ class Examination(BaseModel):
     variables: dict[str, str] = {}
     until: str | None = None
     """A pattern in the tool's output after which the rest is not waited for."""
+    counters: bool = False
+    """The tool reads the GPU's performance counters."""
     warm_up_calls: int = 0
     variant: str = "own"
     size: Size | None = None
@@ -59,7 +62,7 @@ class Tools:
             launch = Launch(
                 examination=examination,
                 assignment=builds.assignment(child.scratch),
-                policy=self.policy,
+                policy=self.policy.model_copy(update={"counters": examination.counters and counters_are_restricted()}),
                 confinement_required=self.warm.confined,
             )
             try:

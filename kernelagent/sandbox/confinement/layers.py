@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -24,11 +25,12 @@ def confine(policy: Policy, scratch: Path, *, required: bool) -> None:
     """Call it before any thread is started. Unless `required`, a layer that the kernel lacks is left out."""
     from kernelagent.sandbox.confinement import landlock, linux, paths, renaming, seccomp
 
-    for apply in (
-        linux.give_up_privileges,
+    steps: list[Callable[[], None]] = [
+        lambda: linux.give_up_privileges(counters=policy.counters),
         lambda: landlock.restrict(paths.rules(policy, scratch)),
         lambda: seccomp.install(signals=landlock.abi() < landlock.SIGNAL_ABI),
-    ):
+    ]
+    for apply in steps:
         with suppress(*() if required else (OSError,)):
             apply()
     if landlock.abi() == 1:

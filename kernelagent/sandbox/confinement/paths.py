@@ -9,7 +9,7 @@ from kernelagent.sandbox.confinement import packages
 from kernelagent.sandbox.confinement.landlock import LIST, READ, WRITE
 from kernelagent.sandbox.confinement.policy import Policy
 
-_SYSTEM = ["bin", "sbin", "lib*", "sys", "proc", "nix/store", "opt/cuda*", "opt/nvidia", "opt/rh"]
+_SYSTEM = ["bin", "sbin", "lib*", "sys", "nix/store", "opt/cuda*", "opt/nvidia", "opt/rh"]
 # Not all of /etc: root owns its secrets, with or without capabilities.
 _ETC = ["ld.so.*", "alternatives", "localtime", "passwd", "group", "nsswitch.conf", "*-release", "python3*"]
 # Not the whole prefix: a virtual environment may be made in a project's own folder.
@@ -19,7 +19,7 @@ _GPU_DEVICES = ["nvidia*", "dxg"]
 
 
 def rules(policy: Policy, scratch: Path) -> Iterator[tuple[Path, int]]:
-    yield from ((path, READ) for path in (*_system(), *policy.read))
+    yield from ((path, READ) for path in (*_system(), *_proc(policy), *policy.read))
     yield from _python(policy.packages)
     writable = [scratch, *policy.write, *_matches("/dev", _DEVICES)]
     if policy.gpu:
@@ -34,6 +34,11 @@ def _system() -> Iterator[Path]:
     # Container images keep the application, and so its .env, in /usr/src.
     yield from (path for path in Path("/usr").iterdir() if path.name != "src")
     yield from (Path(path) for path in os.environ.get("LD_LIBRARY_PATH", "").split(":") if path.startswith("/"))
+
+
+def _proc(policy: Policy) -> list[Path]:
+    """CAP_PERFMON opens other processes' variables too, and so their keys."""
+    return _matches("/proc", ["[!0-9]*"]) if policy.counters else [Path("/proc")]
 
 
 def _python(imported: list[str]) -> Iterator[tuple[Path, int]]:

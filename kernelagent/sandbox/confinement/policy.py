@@ -30,6 +30,8 @@ class Policy(BaseModel):
     packages: list[str] = []
     """The top-level names that tasks import. A folder without `__init__.py` is readable only if it is among them."""
     gpu: bool = False
+    counters: bool = False
+    """It keeps CAP_PERFMON, if root has that, with which the driver lets it read the GPU's performance counters."""
     limits: Limits = Field(default_factory=Limits)
     background: bool = False
     """It gives way on a core that another process needs. Sharing one adds milliseconds to a timed call."""

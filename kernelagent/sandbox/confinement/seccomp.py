@@ -26,6 +26,7 @@ _REFUSED: Calls = {
     "request_key": (249, 218),
     "keyctl": (250, 219),
     "bpf": (321, 280),
+    "perf_event_open": (298, 241),
     "unshare": (272, 97),
     "setns": (308, 268),
     "truncate": (76, 45),

@@ -8,19 +8,23 @@ import signal
 import sys
 import warnings
 from contextlib import suppress
+from unittest import mock
 
 from kernelagent.sandbox.processes.channel import Channel, ChannelClosed
 from kernelagent.sandbox.processes.keeper import fork, keep
 from kernelagent.sandbox.processes.messages import Ready, Spawn
 from kernelagent.sandbox.processes.preloading import preload
 
-_PRELOADED = ["torch", "torch.utils.cpp_extension", "kernelagent.sandbox.confinement.paths"]
+_PRELOADED = ["torch", "kernelagent.sandbox.confinement.paths"]
 
 
 def serve(channel: Channel) -> None:
     try:
         for module in _PRELOADED:
             importlib.import_module(module)
+        # It asks whether there is a GPU. To answer for a MIG slice torch starts CUDA, which a fork does not survive.
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+            importlib.import_module("torch.utils.cpp_extension")
     except (ImportError, OSError) as error:
         channel.send(Ready(error=str(error)))
         return

@@ -191,7 +191,7 @@ def _environment(gpu: str | None) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "LC_ALL": "C.UTF-8",
         "CUDA_VISIBLE_DEVICES": gpu or "",
-        # Otherwise importing cpp_extension starts CUDA, which a fork does not survive.
+        # Otherwise an import that asks whether there is a GPU starts CUDA, which a fork does not survive.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         # Otherwise one side's idle OpenMP threads spin on into the other side's turn.
         "GOMP_SPINCOUNT": "10000",

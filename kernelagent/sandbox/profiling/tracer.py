@@ -46,7 +46,7 @@ class Tracer:
         if not (wanted and (ncu := self._ncu)):
             return
         command = [str(ncu), *metrics.options(list(wanted))]
-        examination = Examination(command=command, warm_up_calls=WARM_UP_CALLS, size=trace.size or None)
+        examination = Examination(command=command, counters=True, warm_up_calls=WARM_UP_CALLS, size=trace.size or None)
         log = tools.run(builds, examination, _COUNT_SECONDS).text
         if not log:
             self._too_slow.add(job.task.digest)

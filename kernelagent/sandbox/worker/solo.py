@@ -28,7 +28,7 @@ _MAX_LOG = 100_000
 def launch(channel: Channel) -> None:
     """Runs this module under the tool."""
     order = channel.receive(Launch)
-    give_up_privileges()
+    give_up_privileges(counters=order.policy.counters)
     _ORDER.write_text(order.model_dump_json())
     command, until = [*order.examination.command, sys.executable, "-Pm", __name__], order.examination.until
     tool = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | order.examination.variables)
