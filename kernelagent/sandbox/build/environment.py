@@ -19,10 +19,13 @@ def enter(toolchain: Toolchain, capability: str | None) -> None:
     )
     if toolchain.cuda_home is None:
         return
-    libraries = [toolchain.cuda_home / "lib64", *(wheel / "lib" for wheel in toolchain.wheels)]
+    # conda's toolkit has its headers and libraries only under targets/.
+    targets = [] if (toolchain.cuda_home / "include/cuda_runtime.h").exists() else toolchain.cuda_home.glob("targets/*")
+    others = [*targets, *toolchain.wheels]
+    libraries = [toolchain.cuda_home / "lib64", *(other / "lib" for other in others)]
     os.environ.update(
         # Searched after the toolkit, so the wheels only fill its gaps.
-        CPLUS_INCLUDE_PATH=_joined([wheel / "include" for wheel in toolchain.wheels]),
+        CPLUS_INCLUDE_PATH=_joined([other / "include" for other in others]),
         LIBRARY_PATH=_joined([_unversioned(libraries), toolchain.cuda_home / "lib64" / "stubs"]),
         LD_RUN_PATH=_joined([folder for folder in libraries if folder.is_dir()]),
     )

@@ -77,8 +77,9 @@ class Toolchain(BaseModel):
         if _major(self.torch_cuda) != "12":
             return f"{cause} Run pip install '.[cuda]' in kernelagent's clone, or set CUDA_HOME to a toolkit."
         return (
-            f"{cause} No wheel has the nvcc of CUDA 12. Install NVIDIA's toolkit {self.torch_cuda} and set CUDA_HOME "
-            "to it, or install a torch that is built for CUDA 13, which needs driver 580 or later."
+            f"{cause} No wheel has the nvcc of CUDA 12. Set CUDA_HOME to NVIDIA's toolkit {self.torch_cuda}, or run: "
+            f"conda install -c conda-forge cuda-nvcc={self.torch_cuda}. Or install a torch that is built for CUDA 13, "
+            "which needs driver 580 or later."
         )
 
 
@@ -104,7 +105,7 @@ def find_toolchain() -> Toolchain:
         cuda_home=cuda_home,
         unfit_nvcc=None if cuda_home else nvcc_version,
         ninja=find("ninja", Path(sysconfig.get_path("scripts")), Path(sys.executable).parent),
-        sanitizer=find("compute-sanitizer", *cuda_folders, *(wheel / "bin" for wheel in wheels)),
+        sanitizer=_sanitizer(cuda_folders, wheels),
         ncu=find("ncu", *cuda_folders),
         python_include=include if (include / "Python.h").exists() else None,
         torch_home=torch_home,
@@ -160,6 +161,13 @@ def _toolkit(wheels: list[Path], torch_major: str | None) -> tuple[Path | None, 
                 return toolkit
             unfit = unfit or toolkit[1]
     return None, unfit
+
+
+def _sanitizer(cuda_folders: list[Path], wheels: list[Path]) -> Path | None:
+    """A toolkit's own comes first. Before 13.4 the wheel had it only in bin/, without the launcher that it needs."""
+    homes = {wheel.resolve() for wheel in wheels}
+    own = find("compute-sanitizer", *(folder for folder in cuda_folders if folder.parent not in homes))
+    return own or find("compute-sanitizer", *(wheel / "compute-sanitizer" for wheel in wheels))
 
 
 def _major(version: str | None) -> str | None:
