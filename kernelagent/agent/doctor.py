@@ -8,11 +8,14 @@ from typing import Literal
 from pydantic import BaseModel
 
 from kernelagent.agent.endpoint.settings import resolve
+from kernelagent.agent.guard import try_known_good
+from kernelagent.agent.observer import Observer
 from kernelagent.errors import KernelAgentError
 from kernelagent.runs.exchange import EndpointSettings
-from kernelagent.sandbox.build.toolchain import find_toolchain
+from kernelagent.sandbox import known_good, opening
+from kernelagent.sandbox.build.toolchain import find_toolchain, newer_runtime
 from kernelagent.sandbox.confinement.layers import probe, require_all
-from kernelagent.sandbox.devices import list_gpus
+from kernelagent.sandbox.devices import choose, counters_are_restricted, list_gpus
 from kernelagent.sandbox.settings import cache_folder
 
 
@@ -29,15 +32,24 @@ class Diagnosis(BaseModel):
     findings: list[Finding]
 
 
-def diagnose() -> Diagnosis:
+def diagnose(observer: Observer) -> Diagnosis:
     findings = [_ok("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")]
     for subject, examine in {"GPU": _gpus, "Tools": _tools, "Confinement": _confinement, "Cache": _cache}.items():
-        try:
-            for finding in examine():
-                findings.append(finding)
-        except KernelAgentError as error:
-            findings.append(Finding(subject=subject, state="problem", detail=str(error)))
-    return Diagnosis(ready=all(each.state != "problem" for each in findings), findings=[*findings, _model()])
+        findings += _caught(subject, examine())
+    if _is_ready(findings):
+        findings += _caught("Test kernel", _test_kernel(observer))
+    return Diagnosis(ready=_is_ready(findings), findings=[*findings, _model()])
+
+
+def _is_ready(findings: list[Finding]) -> bool:
+    return all(each.state != "problem" for each in findings)
+
+
+def _caught(subject: str, findings: Iterator[Finding]) -> Iterator[Finding]:
+    try:
+        yield from findings
+    except KernelAgentError as error:
+        yield Finding(subject=subject, state="problem", detail=str(error))
 
 
 def _gpus() -> Iterator[Finding]:
@@ -45,7 +57,7 @@ def _gpus() -> Iterator[Finding]:
     for gpu in gpus:
         about = f"{gpu.name}, {gpu.memory_bytes >> 30} GiB, compute capability {gpu.capability}, driver {gpu.driver}"
         yield _ok(f"cuda:{gpu.index}", about)
-    if not gpus:
+    if not choose("auto"):
         yield _note("GPU", "No NVIDIA GPU was found, so candidates are inline C++ on the CPU.")
 
 
@@ -59,6 +71,8 @@ def _tools() -> Iterator[Finding]:
         yield _ok("PyTorch", tools.torch_version)
     if tools.cxx:
         yield _ok("C++", f"{tools.cxx_version} at {tools.cxx}")
+    if runtime := newer_runtime():
+        yield _note("libstdc++", f"The compiler's is newer than Python's. To use an export, set LD_PRELOAD={runtime}")
     if tools.nvcc:
         yield _ok("nvcc", f"{tools.nvcc_version} at {tools.nvcc}")
     if tools.ninja:
@@ -67,7 +81,13 @@ def _tools() -> Iterator[Finding]:
         yield _ok("Sanitizer", str(tools.sanitizer))
     elif has_gpu:
         yield _note("Sanitizer", "compute-sanitizer (of the CUDA toolkit) was not found, so no winner is run under it.")
-    if has_gpu and tools.ncu:
+    if has_gpu and tools.ncu and counters_are_restricted():
+        yield _note(
+            "Nsight",
+            f"{tools.ncu} may read hardware counters only as root with CAP_PERFMON, from driver 565 on. To let every "
+            "user, load the driver with NVreg_RestrictProfilingToAdminUsers=0.",
+        )
+    elif has_gpu and tools.ncu:
         yield _ok("Nsight", str(tools.ncu))
     elif has_gpu:
         yield _note("Nsight", "ncu (Nsight Compute) was not found, so prompts go without hardware counters.")
@@ -88,6 +108,12 @@ def _cache() -> Iterator[Finding]:
         yield _ok("Cache", str(folder))
     else:
         yield Finding(subject="Cache", state="problem", detail=f"{folder} is not writable. Set KERNELAGENT_CACHE.")
+
+
+def _test_kernel(observer: Observer) -> Iterator[Finding]:
+    with opening.open_evaluator("auto", known_good.SETTINGS) as evaluator:
+        try_known_good(evaluator, observer)
+        yield _ok("Test kernel", f"built, checked and timed on {evaluator.machine.name}")
 
 
 def _model() -> Finding:

@@ -1,6 +1,6 @@
 """Starts a run, or takes one up again."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from kernelagent import __version__
 from kernelagent.agent.authors import NoReplies, open_inbox, open_llm
 from kernelagent.agent.batch.requests import write_run_requests
 from kernelagent.agent.evaluators import evaluator_for, open_evaluator, prepare
+from kernelagent.agent.guard import guarding
 from kernelagent.agent.llm import LLM
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author, Target, updated
@@ -19,7 +20,7 @@ from kernelagent.errors import KernelAgentError, UsageError
 from kernelagent.runs import wording
 from kernelagent.runs.catalog import enlist, new_folder
 from kernelagent.runs.exchange import EndpointSettings
-from kernelagent.runs.record import Budget, Header, Run, Steering
+from kernelagent.runs.record import Bench, Budget, Header, Run, Steering
 from kernelagent.runs.store import Store, create_run, open_run, require_vacant
 from kernelagent.sandbox.evaluator import Evaluator
 from kernelagent.sandbox.settings import JudgeSettings
@@ -45,7 +46,7 @@ def optimize(
     if run_dir:
         require_vacant(run_dir)
     with open_llm(author, budget, observer) as (llm, endpoint), open_evaluator(target, settings, observer) as evaluator:
-        bench = prepare(evaluator, task, observer)
+        bench = _prepare(evaluator, task, llm, observer)
         header = new_header(task, settings, endpoint, budget, steering)
         with create_run(run_dir or new_folder(task), header, task, bench) as store:
             enlist(store.run.folder, observer.note)
@@ -91,10 +92,16 @@ def resume(
             return run
         _require_the_same_data(run, target)
         evaluator = stack.enter_context(evaluator_for(run, target))
-        bench = prepare(evaluator, run.task, observer)
+        bench = _prepare(evaluator, run.task, llm, observer)
         store.save_header(budget=budget, steering=steering, endpoint=endpoint, stop=None)
         settle_on(store, bench, observer)
         return _search(store, llm, evaluator, target, author, observer)
+
+
+def _prepare(evaluator: Evaluator, task: Task, llm: LLM, observer: Observer) -> Bench:
+    is_paid = llm.limit is None  # Only replies that are stored already have a limit.
+    with guarding(evaluator, observer) if is_paid else nullcontext():
+        return prepare(evaluator, task, observer)
 
 
 def _may_ask(run: Run, author: Author, budget: Budget, steering: Steering) -> bool:

@@ -14,7 +14,7 @@ def doctor(json: o.Json = False) -> None:
         from kernelagent.agent.doctor import diagnose
         from kernelagent.terminal import screen, views
 
-        diagnosis = diagnose()
+        diagnosis = diagnose(progress)
     views.diagnosis(progress.screen, diagnosis)
     if json:
         screen.print_json(diagnosis)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from kernelagent.errors import MachineError, TaskError
-from kernelagent.sandbox import devices, sanitizer, user_paths
+from kernelagent.sandbox import devices, known_good, sanitizer, user_paths
 from kernelagent.sandbox.baselines import BASELINES, METHODS
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.candidate_builds import MAX_BUILDS, CandidateBuilds
@@ -103,8 +103,8 @@ class LocalEvaluator:
             if judge.prepared is None:
                 _ = self.machine
                 # The import takes seconds, for which a GPU need not wait. On a CPU it would disturb another's clock.
-                judge.launch(import_compiler=bool(self._gpu) and self._settings.baseline != "eager")
-                if self._gpu and self._settings.baseline == "best":  # A search's first request waits for a trace.
+                judge.launch(import_compiler=bool(self._gpu) and judge.job.settings.baseline != "eager")
+                if self._gpu and judge.job.settings.baseline == "best":  # A first request waits for a trace.
                     judge.tracer = start_tracer(self._tools(judge), judge.compile_cache)
                 with self._lease():
                     busy = self._busy_notes()
@@ -266,8 +266,11 @@ class LocalEvaluator:
                 self._warm_up()
             if task.digest not in self._judges:
                 self._warm.expect(task)
-                job = Job(task=task, settings=self._settings, kind=self._kind)
-                self._judges[task.digest] = JudgeHandle(self._warm, job, self._toolkit, self._data)
+                settings, data = self._settings, self._data
+                if known_good.is_its_task(task):
+                    settings, data = known_good.SETTINGS, UserData()
+                job = Job(task=task, settings=settings, kind=self._kind)
+                self._judges[task.digest] = JudgeHandle(self._warm, job, self._toolkit, data)
             return self._judges[task.digest]
 
     def _tools(self, judge: JudgeHandle) -> Tools:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from kernelagent.errors import MachineError
+from kernelagent.sandbox import known_good
 from kernelagent.sandbox.build import toolchain
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.loading import load
@@ -136,3 +137,21 @@ def test_tritons_cache_works_under_landlock_abi_1(landlock_abi_1, tmp_path):
         [sys.executable, "-Pc", RENAMES], cwd="scratch", env=variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_the_known_good_cuda_kernel_builds_on_the_fast_path(cuda_builder, monkeypatch):
+    monkeypatch.setattr("torch.utils.cpp_extension.load_inline", BuildRequest.from_call)
+    scope = {}
+    exec(known_good.candidate("cuda"), scope)
+    assert cuda_builder.build(scope["extension"]).method == "fast"
+
+
+def test_compute_sanitizer_comes_from_the_path_or_else_from_a_wheel_that_has_all_of_it(tmp_path, monkeypatch):
+    script("wheel/bin/nvcc", "echo V13.0.88")
+    script("wheel/bin/compute-sanitizer", "")
+    monkeypatch.setattr(toolchain, "_wheels", lambda: [tmp_path / "wheel"])
+    monkeypatch.setenv("CUDA_HOME", f"{tmp_path}/wheel")
+    monkeypatch.setenv("PATH", f"{tmp_path}/system")
+    assert toolchain.find_toolchain().sanitizer is None
+    for folder in ("wheel/compute-sanitizer", "system"):
+        assert script(f"{folder}/compute-sanitizer", "") == toolchain.find_toolchain().sanitizer

@@ -199,7 +199,7 @@ def test_a_batch_prepares_only_the_tasks_that_have_a_new_reply(lent):
     assert list(requests()) == [second]
     assert go_on(*replies) == (0, ["none_correct", "correct", "refused"], ["1"], 3)
     assert go_on(*replies) == (0, ["none_correct", "correct", "refused"], [], 3)
-    assert (lent.prepared, (RUN / "requests.jsonl").exists()) == ({"triple.py"}, False)
+    assert (lent.prepared, (RUN / "requests.jsonl").exists()) == ({"triple.py", "known_good_0.py"}, False)
 
 
 def test_a_batch_and_a_task_resumed_alone_both_drop_a_request_that_the_other_got_a_reply_to():

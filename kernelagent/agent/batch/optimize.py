@@ -12,6 +12,7 @@ from kernelagent.agent.batch.due import due_entries
 from kernelagent.agent.batch.requests import spent, write_batch_requests
 from kernelagent.agent.batch.searches import Searches
 from kernelagent.agent.evaluators import evaluator_for_batch, open_evaluator
+from kernelagent.agent.guard import try_known_good
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.offline.inbox import Inbox
 from kernelagent.agent.optimize import UNSTEERED
@@ -52,6 +53,8 @@ def optimize_batch(
             names = [each.name for each in found]
             authors, endpoint = stack.enter_context(open_authors(author, names, limits, observer))
         evaluator = stack.enter_context(open_evaluator(target, settings, observer))
+        if author and not author.replies:
+            try_known_good(evaluator, observer)
         manifest = Manifest(
             version=__version__,
             created=datetime.now(UTC),
@@ -103,6 +106,8 @@ def resume_batch(
             store.save(**terms, endpoint=endpoint)
             return _conclude(store)
         evaluator = stack.enter_context(evaluator_for_batch(batch, target))
+        if needs_key or offline:
+            try_known_good(evaluator, observer)
         store.save(**terms, endpoint=endpoint, stop=None)
         with _resumable(batch, target, author):
             observer.batch_started(batch, len(entries))
