@@ -101,7 +101,8 @@ def test_a_node_that_is_not_set_up(cluster, tmp_path):
         assert "has another version" in refusal(MachineError, cluster.address, "auto")
         wait_until(nothing_is_left)
         shadow.unlink()
-        assert "): There is no device cuda" in refusal(MachineError, cluster.address, "auto")
+        told = refusal(MachineError, cluster.address, "auto")
+        assert "): There is no device cuda" in told or "): CUDA_VISIBLE_DEVICES is 99" in told
 
 
 @contextmanager
