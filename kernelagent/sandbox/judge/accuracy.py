@@ -14,6 +14,7 @@ from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.judge.comparison import Distance, bound, distance, is_exact, scale_of
 from kernelagent.sandbox.judge.reference import Reference, tf32
 from kernelagent.sandbox.judge.ties import FEWEST_RUNS, PAIRS_FOR_CHOICES, Ties
+from kernelagent.sandbox.judge.variants import Variant
 from kernelagent.sandbox.settings import Precision
 
 _BLIND = 0.5
@@ -30,6 +31,8 @@ class Finding:
     name: str
     error: Distance
     allowed: Distance
+    ordinary: float = 0
+    """As for `scale_of`."""
     slack: Tensor | None = None
     """Of a failure: what was excused at each element, so that no tie is named as the fault."""
 
@@ -38,7 +41,7 @@ class Finding:
         return self.error.within(self.allowed)
 
     def discount(self, output: Tensor, truth: Tensor, slack: Tensor) -> None:
-        self.error = distance(output, truth, slack)
+        self.error = distance(output, truth, slack, self.ordinary)
         self.slack = None if self.passes else slack
 
 
@@ -69,10 +72,20 @@ class Others(NamedTuple):
     largest: Callable[[], dict[str, OwnError]]
     """PyTorch's errors at its largest size, which are allowed here too."""
     usual: Callable[[], dict[str, Usual]]
+    ordinary: dict[str, float]
+    """For an edited input, each output's RMS on the task's own."""
 
 
 def assess(
-    reference: Reference, inputs: Inputs, actual: Outputs, truth: Outputs, seed: int, others: Others, *, thorough: bool
+    reference: Reference,
+    variant: Variant,
+    inputs: Inputs,
+    actual: Outputs,
+    truth: Outputs,
+    seed: int,
+    others: Others,
+    *,
+    thorough: bool,
 ) -> tuple[list[Finding], Outputs]:
     """The findings, and the truth that they were held to. The dearer allowances are worked out only where needed.
 
@@ -80,12 +93,13 @@ def assess(
     """
     precision = reference.settings.precision
     findings = [
-        Finding(name, distance(output, truth[name]), bound(output.dtype, precision)) for name, output in actual.items()
+        Finding(name, error, bound(actual[name].dtype, precision), others.ordinary.get(name, 0))
+        for name, error in _distances(actual, truth, others.ordinary).items()
     ]
     if suspects := [finding for finding in findings if not finding.passes]:
-        truth, errors = own_errors(reference, inputs, truth)
+        truth, errors = own_errors(reference, inputs, truth, others.ordinary)
         for finding in suspects:
-            finding.error = distance(actual[finding.name], truth[finding.name])
+            finding.error = distance(actual[finding.name], truth[finding.name], ordinary=finding.ordinary)
         _allow(errors, suspects, actual, precision)
     if doubtful := [finding for finding in suspects if not finding.passes]:
         _allow(others.largest(), doubtful, actual, precision)
@@ -93,7 +107,7 @@ def assess(
         output = actual[finding.name]
         if not finding.passes and _may_cancel_by_chance(reference, output):
             _allow_usual(others.usual(), output.dtype, truth[finding.name], finding, precision)
-        ties = Ties(reference, inputs, finding.name, output.dtype, truth[finding.name], seed)
+        ties = Ties(reference, inputs, finding.name, output.dtype, truth[finding.name], seed, variant, finding.ordinary)
         if thorough and finding.passes and finding.allowed.worst > _BLIND and ties.least_jump < math.inf:
             _discount_own_jumps(ties, output, finding)
         elif not finding.passes:
@@ -103,20 +117,20 @@ def assess(
     return findings, truth
 
 
-def own_errors(reference: Reference, inputs: Inputs, truth: Outputs) -> Yardstick:
+def own_errors(reference: Reference, inputs: Inputs, truth: Outputs, ordinary: dict[str, float]) -> Yardstick:
     eager = reference.run(inputs)
-    truth, measured = dict(truth), [_distances(eager, truth)]
+    truth, measured = dict(truth), [_distances(eager, truth, ordinary)]
     for name, error in measured[0].items():
         if error.worst == float("inf") and eager[name].shape == truth[name].shape:
             truth[name] = torch.where(eager[name].isfinite() & truth[name].isfinite(), truth[name], eager[name])
-            measured[0][name] = distance(eager[name], truth[name])
+            measured[0][name] = distance(eager[name], truth[name], ordinary=ordinary.get(name, 0))
     del eager
     if (compiled := reference.baselines(inputs.size).get("compile")) is not None:
-        measured.append(_distances(reference.run(inputs, compiled), truth))
+        measured.append(_distances(reference.run(inputs, compiled), truth, ordinary))
     without_tf32 = measured[0]
     if reference.device.type == "cuda":
         with tf32(False):
-            without_tf32 = _distances(reference.run(inputs), truth)
+            without_tf32 = _distances(reference.run(inputs), truth, ordinary)
     own = {}
     for name in truth:
         # A baseline that overflows here must not make every error allowed.
@@ -148,8 +162,8 @@ def _scaled(error: Distance, factor: float) -> Distance:
     return Distance(error.l2 * factor, error.worst * factor)
 
 
-def _distances(outputs: Outputs, truth: Outputs) -> dict[str, Distance]:
-    return {name: distance(outputs[name], truth[name]) for name in truth}
+def _distances(outputs: Outputs, truth: Outputs, ordinary: dict[str, float]) -> dict[str, Distance]:
+    return {name: distance(output, truth[name], ordinary=ordinary.get(name, 0)) for name, output in outputs.items()}
 
 
 def _worst(distances: list[Distance]) -> Distance:
@@ -173,18 +187,23 @@ def _allow_usual(
 ) -> None:
     """Holds it to the bounds that it would have as one row of a batch."""
     if known := usuals.get(found.name):
-        error, allowed = _scaled(found.error, scale_of(truth).rms / known.rms), bound(dtype, precision, *known.own)
+        error, allowed = (
+            _scaled(found.error, scale_of(truth, found.ordinary).rms / known.rms),
+            bound(dtype, precision, *known.own),
+        )
         if error.within(allowed):
             found.error, found.allowed = error, allowed
 
 
 def _allow_ties(ties: Ties, output: Tensor, found: Finding) -> None:
-    for run, slack in enumerate(ties.movements(), 1):
-        if (error := distance(output, ties.truth, slack)).within(found.allowed):
+    for run, slack in enumerate(ties.movements(output), 1):
+        if (error := distance(output, ties.truth, slack, found.ordinary)).within(found.allowed):
             found.error = error
             return
         if run >= FEWEST_RUNS and error.l2 > max(found.error.l2 / 2, 0.1):
-            return  # Too much is still off for ties to be the cause.
+            break  # Too much is still off for ties to be the cause.
+    if is_exact(output.dtype):
+        found.slack = slack
 
 
 def _allow_jumps(ties: Ties, output: Tensor, found: Finding) -> None:

@@ -42,6 +42,10 @@ class Causes:
                     f"It ignores {', '.join(ignored[:6])}. Weights are loaded after __init__ and are not at their "
                     "initial values, so read or pack them in forward."
                 )
+            if any(reference.scales.admitted.values()):
+                with reference.scales_unvaried(seed):
+                    if self.is_right(self.rerun(gather(reference.model))):
+                        return diagnosis.OF_SCALES
         return imprecise
 
     def of_a_new_size(self, before: Size) -> str:

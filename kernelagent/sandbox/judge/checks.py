@@ -2,25 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from kernelagent.sandbox.harness.hardware import Hardware
-from kernelagent.sandbox.harness.protocol import Turn
+from kernelagent.sandbox.harness.protocol import Ruling, Turn
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.judge import diagnosis
 from kernelagent.sandbox.judge.accuracy import USUAL_DRAWS, Finding, Others, OwnError, Usual, assess, own_errors, usual
 from kernelagent.sandbox.judge.arena import Arena
 from kernelagent.sandbox.judge.causes import Causes
-from kernelagent.sandbox.judge.comparison import Distance, bound, distance
+from kernelagent.sandbox.judge.comparison import Distance, bound, count_not_finite, distance, scale_of
 from kernelagent.sandbox.judge.defendant import Defendant
+from kernelagent.sandbox.judge.domain import Guard
 from kernelagent.sandbox.judge.dossier import Dossier, on_meta, same_shapes
 from kernelagent.sandbox.judge.inputs import derive
 from kernelagent.sandbox.judge.reference import Reference
-from kernelagent.sandbox.judge.refusal import refusal
+from kernelagent.sandbox.judge.refusal import Stop, refusal
 from kernelagent.sandbox.judge.sizes import named, product
 from kernelagent.sandbox.judge.variants import VARIANTS
 from kernelagent.sandbox.profiling.figures import Size
@@ -28,6 +29,8 @@ from kernelagent.sandbox.verdict import Accuracy
 from kernelagent.sandbox.worker.weights import State, gather
 
 T = TypeVar("T")
+_REDRAWS = 3
+"""An edit that the reference took in qualification may leave its domain on another draw."""
 
 
 class Failure(NamedTuple):
@@ -49,6 +52,8 @@ class Checks:
         """That of the call before, if it was another."""
         self._nearest: Finding | None = None
         self._bounds: defaultdict[str, dict[str, Distance]] = defaultdict(dict)
+        self._ordinary: dict[str, dict[str, float]] = {}
+        """By size, each output's RMS on the task's own inputs."""
         self._homeless: list[str] = []
         self.usual: dict[tuple[str, str], dict[str, Usual]] = {}
         """By variant and size, under the present weights."""
@@ -60,17 +65,22 @@ class Checks:
         return Accuracy(
             error=self._nearest.error.l2,
             allowed=self._nearest.allowed.l2,
-            truth="float64" if self.reference.has_float64 else "reference",
+            truth=self.reference.truth_name,
         )
 
     def run(self) -> None:
         """Loads the candidate, and raises `Stop` unless it is right on every kind of input, at every listed size."""
-        self._homeless = self.defendant.load(gather(self.reference.model))
         # The smallest first, so that a workspace that is sized on the first call shows.
-        for number, course in enumerate(sorted(self.dossier.courses, key=lambda course: product(course.size))):
+        sizes = sorted((course.size for course in self.dossier.courses), key=product)
+        negated = self._check_lone_scales(sizes[0]) if self.reference.scales.lone else None
+        self._homeless = self.defendant.load(gather(self.reference.model))
+        for number, size in enumerate(sizes):
             if number:
                 self.defendant.renew()
-            self._check_variants(course.size)
+            self._check_variants(size)
+        if negated:  # Told last, since any other fault shows there too.
+            self.variant, self.size = "own", sizes[0]
+            raise refusal("wrong", f"{diagnosis.OF_SCALES} {negated.detail}")
 
     def check_size(self, size: Size, *, outliers: bool = True) -> bool:
         """Raises `Stop` if it is wrong. False if the reference has no answer at this size."""
@@ -82,10 +92,16 @@ class Checks:
         return True
 
     def is_wrong(self, inputs: Inputs) -> bool:
-        """With no word on why."""
-        if (like := self._expect(inputs, sure=False)) is None:
+        """With no word on why. Which outputs a NaN among the inputs spreads to is free."""
+        sure = any(map(count_not_finite, inputs.tensors))
+        if (like := self._expect(inputs, sure=sure)) is None:
             return False
-        return self._first_failure(inputs, self._call(inputs, like), self._truth(inputs, like)) is not None
+        actual, truth = self._call(inputs, like), self._truth(inputs, like)
+        if any(tensor.isnan().any() for tensor in truth.values()):
+            for name, output in actual.items():
+                if output.shape == truth[name].shape:
+                    actual[name] = torch.where(output.isnan() | truth[name].isnan(), truth[name].to(output), output)
+        return self._first_failure(inputs, actual, truth) is not None
 
     def confirm(self, inputs: Inputs, actual: Outputs, eager: Outputs) -> None:
         """For a timed call: eager's output will do, unless they differ. Then the full rule decides."""
@@ -101,7 +117,8 @@ class Checks:
 
     def answer(self, inputs: Inputs) -> Outputs | None:
         """Eager's; None if this draw lies outside the reference's domain."""
-        outputs = _unless_it_raises(lambda: self.reference.run(inputs))
+        with Guard(ordered_writes=True) if VARIANTS[self.variant].discrete else nullcontext():
+            outputs = _unless_it_raises(lambda: self.reference.run(inputs))
         return outputs if outputs is not None and self.dossier.usable(outputs) else None
 
     def _check_once(self, variant: str, size: Size) -> bool:
@@ -133,13 +150,31 @@ class Checks:
             raise refusal("wrong", " ".join(filter(None, [cause, faults.get("signed") or next(iter(faults.values()))])))
 
     def _check_variant(self, size: Size) -> str | None:
-        inputs = self._draw(size)
-        like = self._expect(inputs, sure=self.variant == "own")
-        return None if like is None else self._fault(inputs, like)
+        faults = (self._check_call(size, call) for call in range(self.reference.sampler.calls(self.variant, size)))
+        return next(filter(None, faults), None)
 
-    def _draw(self, size: Size, *labels: object) -> Inputs:
+    def _check_call(self, size: Size, call: int) -> str | None:
+        for again in range(_REDRAWS if VARIANTS[self.variant].edited else 1):
+            inputs = self._draw(size, *[again] * again, call=call)
+            if (like := self._expect(inputs, sure=self.variant == "own")) is not None:
+                return self._fault(inputs, like)
+        return None
+
+    def _check_lone_scales(self, size: Size) -> Failure | None:
+        self.size, failure = size, None
+        with self.reference.lone_scales_negated():
+            self.defendant.load(gather(self.reference.model))
+            if drawn := self._try_draw(size, "negated"):
+                failure = self._first_failure(drawn[0], self._call(*drawn), self._truth(*drawn))
+        self._bounds.clear()
+        self.usual.clear()
+        return failure
+
+    def _draw(self, size: Size, *labels: object, call: int = 0) -> Inputs:
         seed = derive(self.seed, "check", self.variant, *size.values(), *labels)
-        return self.reference.sampler.draw(self.variant, seed, size)
+        sampler = self.reference.sampler
+        calls = max(1, sampler.calls(self.variant, size))
+        return sampler.draw(self.variant, seed - seed % calls + call, size)
 
     def _try_draw(self, size: Size, *labels: object) -> tuple[Inputs, Outputs] | None:
         """With eager's outputs on the meta device. None if the task or the reference has no answer here."""
@@ -154,11 +189,21 @@ class Checks:
         return None if outputs is None else on_meta(outputs)
 
     def _fault(self, inputs: Inputs, like: Outputs) -> str | None:
-        actual = self._call(inputs, like)
+        try:
+            actual = self._call(inputs, like)
+        except Stop as stop:
+            if isinstance(stop.outcome, Ruling) and self.variant != "own":
+                verdict = stop.outcome.verdict
+                verdict.message = f"On {VARIANTS[self.variant].description}: {verdict.message}"
+            raise
+        truth = self._truth(inputs, like)
+        if self.variant == "own":
+            self._ordinary[named(inputs.size)] = {name: scale_of(tensor).rms for name, tensor in truth.items()}
         # Elsewhere a wide bound has other causes: large values, or the error at another size.
         thorough = VARIANTS[self.variant].keeps_scale and inputs.size == self.reference.sampler.size
-        if not (failure := self._first_failure(inputs, actual, self._truth(inputs, like), thorough=thorough)):
+        if not (failure := self._first_failure(inputs, actual, truth, thorough=thorough)):
             return None
+        del truth
         causes, cause = self._causes(inputs, like), ""
         if self._size_before:
             cause = causes.of_a_new_size(self._size_before)
@@ -185,20 +230,32 @@ class Checks:
         return self.defendant.outputs(calls, [inputs], testimony.report)[0]
 
     def _truth(self, inputs: Inputs, like: Outputs) -> Outputs:
-        if self.reference.has_float64:
-            with suppress(torch.OutOfMemoryError):
+        while True:
+            try:
                 truth = self.reference.truth(inputs, like)
+            except torch.OutOfMemoryError:
+                if not self.reference.narrow_truth():
+                    raise
+            else:
                 # A shape that depends on the values may come out otherwise in float64.
                 return truth if same_shapes(truth, like) else self.reference.run(inputs)
-            self.reference.give_up_float64()
-        return self.reference.truth(inputs, like)
 
     def _first_failure(
         self, inputs: Inputs, actual: Outputs, truth: Outputs, *, thorough: bool = False
     ) -> Failure | None:
-        others = Others(partial(self._errors_at_the_largest_size, inputs.size), partial(self._usual_at, inputs.size))
+        size = inputs.size
+        others = Others(
+            partial(self._errors_at_the_largest_size, size), partial(self._usual_at, size), self._ordinary_at(size)
+        )
         findings, truth = assess(
-            self.reference, inputs, actual, truth, derive(self.seed, "jitter"), others, thorough=thorough
+            self.reference,
+            VARIANTS[self.variant],
+            inputs,
+            actual,
+            truth,
+            derive(self.seed, "jitter"),
+            others,
+            thorough=thorough,
         )
         for finding in findings:
             if not finding.passes:
@@ -215,12 +272,15 @@ class Checks:
         largest = self.reference.sampler.size
         if here == largest or (drawn := self._try_draw(largest)) is None:
             return {}
-        return own_errors(self.reference, drawn[0], self._truth(*drawn)).errors
+        return own_errors(self.reference, drawn[0], self._truth(*drawn), self._ordinary_at(largest)).errors
+
+    def _ordinary_at(self, size: Size) -> dict[str, float]:
+        return self._ordinary.get(named(size), {}) if VARIANTS[self.variant].edited else {}
 
     def _usual_at(self, size: Size) -> dict[str, Usual]:
         if (key := (self.variant, named(size))) not in self.usual:
             draws = filter(None, (self._try_draw(size, "usual", number) for number in range(USUAL_DRAWS)))
-            self.usual[key] = usual(own_errors(self.reference, drawn[0], self._truth(*drawn)) for drawn in draws)
+            self.usual[key] = usual(own_errors(self.reference, drawn[0], self._truth(*drawn), {}) for drawn in draws)
         return self.usual[key]
 
 

@@ -7,17 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kernelagent.sandbox.harness.values import Outputs
 from kernelagent.sandbox.settings import Precision
 
 _SMALLEST_SCALE = 1e-30
 """Below this, float32 nears the numbers that fast math flushes to zero."""
 _SMALLEST_MASK = 1000
+_ODD = 16
+"""How many times its ordinary scale an element must be to have no say in the scale."""
 
 
 class Scale(NamedTuple):
     rms: float
     mask_level: float | None = None
-    """Elements this large are masks. They are left out of the RMS, and measured against their own size."""
+    """Elements this large are masks or odd rows. They are left out of the RMS, and measured against their own size."""
 
 
 class Distance(NamedTuple):
@@ -49,13 +52,20 @@ def is_exact(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
-def distance(actual: Tensor, truth: Tensor, slack: Tensor | None = None) -> Distance:
-    """`slack` is taken off each element's error. An element that is not finite must be the same in both."""
+def alike(one: Outputs, other: Outputs) -> bool:
+    return all(distance(tensor, other[name]).within(bound(tensor.dtype, "strict")) for name, tensor in one.items())
+
+
+def distance(actual: Tensor, truth: Tensor, slack: Tensor | None = None, ordinary: float = 0) -> Distance:
+    """`slack` is taken off each element's error. An element that is not finite must be the same in both.
+
+    `ordinary` is as for `scale_of`.
+    """
     if actual.shape != truth.shape:
         return Distance(math.inf, math.inf)
     if actual.dtype == truth.dtype and torch.equal(actual, truth):
         return Distance()
-    scale = scale_of(truth)
+    scale = scale_of(truth, ordinary)
     squares = worst = torch.zeros((), dtype=torch.float64, device=truth.device)
     for error, relative in errors(actual, truth, scale, slack):
         squares = squares + _sum_of_squares(error)
@@ -89,26 +99,39 @@ def gap(one: Tensor, other: Tensor) -> Tensor:
     return error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(same, 0)
 
 
-def scale_of(truth: Tensor) -> Scale:
+def scale_of(truth: Tensor, ordinary: float = 0) -> Scale:
+    """`ordinary`, for an edited input, is the output's RMS on the task's own.
+
+    The scale is then no less, since an output may be all zeros there, and a few huge rows don't raise it.
+    """
     if is_exact(truth.dtype) or truth.numel() == 0:
         return Scale(1.0)
     sizes = (_finite_size(part) for part in chunks(truth))
     parts = torch.stack([torch.stack([_sum_of_squares(size), size.max().double()]) for size in sizes]).tolist()
     rms = math.sqrt(sum(squares for squares, _ in parts) / truth.numel())
     if (largest := max(largest for _, largest in parts)) >= _SMALLEST_MASK and (scale := _unmasked(truth, largest)):
-        return scale
-    return Scale(max(rms, _SMALLEST_SCALE))
+        return Scale(max(scale.rms, ordinary), scale.mask_level)
+    if ordinary and rms > 2 * ordinary:
+        odd, rest = _split(truth, _ODD * ordinary)
+        if odd < truth.numel() / 2:
+            return Scale(max(rest, ordinary), _ODD * ordinary)
+    return Scale(max(rms, ordinary, _SMALLEST_SCALE))
 
 
 def _unmasked(truth: Tensor, largest: float) -> Scale | None:
     """If many elements hold one huge value, such as -1e9, the scale of the rest: they would drown in it."""
-    level, masked, squares = 0.99 * largest, 0, 0.0
+    masked, rms = _split(truth, level := 0.99 * largest)
+    return Scale(rms, level) if masked > max(1, truth.numel() // 1000) and 0 < rms < level / 100 else None
+
+
+def _split(truth: Tensor, level: float) -> tuple[int, float]:
+    """How many elements are at least so large, and the RMS of the rest."""
+    masked, squares = 0, 0.0
     for part in chunks(truth):
         size = _finite_size(part)
         masked += int((size >= level).sum())
         squares += float(_sum_of_squares(size.masked_fill_(size >= level, 0)))
-    rms = math.sqrt(squares / max(truth.numel() - masked, 1))
-    return Scale(rms, level) if masked > max(1, truth.numel() // 1000) and 0 < rms < level / 100 else None
+    return masked, math.sqrt(squares / max(truth.numel() - masked, 1))
 
 
 def count_not_finite(tensor: Tensor) -> int:

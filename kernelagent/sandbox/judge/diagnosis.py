@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.judge.accuracy import Finding
-from kernelagent.sandbox.judge.comparison import bound, distance, errors, is_exact, scale_of
+from kernelagent.sandbox.judge.comparison import alike, distance, errors, is_exact, scale_of
 from kernelagent.sandbox.judge.copying import copied
 from kernelagent.sandbox.judge.reference import Reference
 from kernelagent.sandbox.judge.variants import VARIANTS
@@ -16,6 +16,10 @@ from kernelagent.sandbox.worker.weights import State, gather
 
 _PROBE_SECONDS = 3
 _LEAST_PROBES = 4
+OF_SCALES = (
+    "Wrong only where a scale or a gate among the weights is negative or zero, as training leaves some. "
+    "Don't move one past a maximum or an activation, nor divide by it."
+)
 
 
 def mismatch(finding: Finding, actual: Tensor, truth: Tensor, where: str) -> str:
@@ -23,7 +27,7 @@ def mismatch(finding: Finding, actual: Tensor, truth: Tensor, where: str) -> str
     name, error, allowed = finding.name, finding.error, finding.allowed
     if actual.shape != truth.shape:
         return f"On {where}, {name} has shape {list(actual.shape)}, not {list(truth.shape)}."
-    count, first, last, worst = _locate(actual, truth, allowed.worst, finding.slack)
+    count, first, last, worst = _locate(actual, truth, finding)
     at = _index(worst, truth.shape)
     example = f"{f'at {at} ' if at else ''}it is {_number(actual[tuple(at)])} and should be {_number(truth[tuple(at)])}"
     span = f", the first at {_index(first, truth.shape)} and the last at {_index(last, truth.shape)}" * (count > 1)
@@ -41,6 +45,10 @@ def pattern(failed: list[str], passed: list[str]) -> str | None:
     """What the kinds of input that fail have in common."""
     if "own" in failed or not passed:
         return None
+    if all(VARIANTS[name].edited for name in failed):
+        kinds, advice = [VARIANTS[name].description for name in failed], [VARIANTS[name].advice for name in failed]
+        return f"Wrong only on {', and on '.join(kinds)}. {' '.join(dict.fromkeys(advice))}"
+    failed = [name for name in failed if not VARIANTS[name].edited]
     if "signed" in failed and set(failed) <= {name for name, v in VARIANTS.items() if v.adds_signs}:
         return "Wrong only for negative inputs."
     if failed == ["negative"]:
@@ -103,22 +111,18 @@ def ignored_weights(
         original = stored[name].clone()
         try:
             stored[name].mul_(1.5 + torch.rand_like(original))
-            if not _same(reference.run(inputs), expected) and _same(rerun((stored, loose)), actual):
+            if not alike(reference.run(inputs), expected) and alike(rerun((stored, loose)), actual):
                 ignored.append(name)
         finally:
             stored[name].copy_(original)
     return ignored
 
 
-def _same(one: Outputs, other: Outputs) -> bool:
-    return all(distance(tensor, other[name]).within(bound(tensor.dtype, "strict")) for name, tensor in one.items())
-
-
-def _locate(actual: Tensor, truth: Tensor, allowed: float, slack: Tensor | None) -> tuple[int, int, int, int]:
+def _locate(actual: Tensor, truth: Tensor, finding: Finding) -> tuple[int, int, int, int]:
     """How many elements are past the bound; and the flat places of the first, the last and the worst."""
     count, first, last, worst, largest, start = 0, -1, 0, 0, -1.0, 0
-    for _, relative in errors(actual, truth, scale_of(truth), slack):
-        if len(off := (relative > allowed).nonzero()):
+    for _, relative in errors(actual, truth, scale_of(truth, finding.ordinary), finding.slack):
+        if len(off := (relative > finding.allowed.worst).nonzero()):
             count, first, last = count + len(off), start + int(off[0]) if first < 0 else first, start + int(off[-1])
         if float(relative.max()) > largest:
             largest, worst = float(relative.max()), start + int(relative.argmax())

@@ -12,15 +12,20 @@ import numpy
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.modules import OnDevice, as_arguments, seed_all
 from kernelagent.sandbox.harness.values import Inputs, leaves
 from kernelagent.sandbox.judge.comparison import chunks
+from kernelagent.sandbox.judge.edits import Edit
+from kernelagent.sandbox.judge.sizes import named
 from kernelagent.sandbox.judge.variants import VARIANTS, Variant
 from kernelagent.sandbox.profiling.figures import Size
 
 _SOURCES = {"rand", "randn", "rand_like", "randn_like", "normal", "uniform_", "normal_"}
+_KEEP_PLAIN = {"to", "cuda", "half", "bfloat16", "float", "double", "bool", "int", "long", "mul", "div", "gt", "lt"}
+"""With a number for its other argument, none of these gives independent values a structure."""
 _CHUNK = 1 << 24
 _FEW_VALUES = 16
 _SAMPLE = 4096
@@ -38,15 +43,19 @@ class Sampler:
         """It studies the inputs at `size`, which is also that of a draw that names none."""
         self._get_inputs, self._device, self.size, self.skipped = get_inputs, device, size, skipped
         self._dtype: torch.dtype | None = getattr(torch, dtype) if dtype else None
+        self.edits: dict[str, dict[str, list[list[Edit]]]] = {}
+        """Those that the reference takes: by variant and size, one list for each call that a candidate gets."""
         self._draw_on = device
         try:
-            first = self._call(1, VARIANTS["own"])
+            first, plain = self._study()
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError):
             # It mixes in tensors that live on the CPU, or goes through NumPy.
             self._draw_on = torch.device("cpu")
-            first = self._call(1, VARIANTS["own"])
+            first, plain = self._study()
+        self.plain = plain
+        """The input tensors that are seen to be independent random numbers, and nothing more."""
         self.continuous = {index for index, tensor in enumerate(first.tensors) if _is_continuous(tensor)}
         """The input tensors that variants and jitter may change."""
         second = self._call(2, VARIANTS["own"])
@@ -62,7 +71,11 @@ class Sampler:
         self._to_restore = reached - self.continuous
 
     def draw(self, name: str, seed: int, size: Size | None = None) -> Inputs:
+        """Consecutive seeds go through a variant's `calls`."""
         variant = VARIANTS[name]
+        if variant.edited:
+            calls = self._calls(name, size) or [[]]
+            return self.edited(calls[seed % len(calls)], seed, size)
         inputs = self._call(seed, variant, size)
         if self._to_restore and name != "own":
             own = self._call(seed, VARIANTS["own"], size).tensors
@@ -81,27 +94,89 @@ class Sampler:
 
         return inputs.map(finish)
 
+    def calls(self, name: str, size: Size) -> int:
+        """How many draws it takes to show all of a variant."""
+        return len(self._calls(name, size)) if VARIANTS[name].edited else 1
+
+    def edited(self, edits: list[Edit], seed: int, size: Size | None = None) -> Inputs:
+        inputs, chance = self.draw("own", seed, size), random.Random(seed + 2)
+        tensors = inputs.tensors
+        if at_sources := [edit for edit in edits if edit.target is None]:
+
+            def change(source: Tensor) -> None:
+                for edit in at_sources:
+                    edit.apply(source, chance)
+
+            varied = self._drawn(seed, _VariedSources(change), size).tensors
+            tensors[:] = [varied[index] if index in self.continuous else own for index, own in enumerate(tensors)]
+        for index in {edit.target for edit in edits if edit.target is not None}:
+            tensors[index] = exact_copy(tensors[index])  # The task may keep the original.
+        for edit in edits:
+            if edit.target is not None:
+                edit.apply(tensors[edit.target], chance)
+        return inputs
+
+    def _calls(self, name: str, size: Size | None) -> list[list[Edit]]:
+        return self.edits.get(name, {}).get(named(size or self.size), [])
+
+    def _study(self) -> tuple[Inputs, set[int]]:
+        arguments = self._arguments(1, sources := _PlainSources(), self.size)
+        plain = {leaf.data_ptr() for _, leaf in leaves(arguments, "inputs") if sources.is_plain(leaf)}
+        drawn = Inputs.split(arguments, self.size)
+        places = [tensor.data_ptr() if tensor.layout == torch.strided else None for tensor in drawn.tensors]
+        found = {index for index, place in enumerate(places) if place in plain and places.count(place) == 1}
+        return self._moved(drawn), found
+
     def _call(self, seed: int, variant: Variant, size: Size | None = None) -> Inputs:
+        chance, numbers = random.Random(seed + 1), itertools.count()
+        sources = _VariedSources(lambda source: _vary(source.view(-1), variant, chance, next(numbers)))
+        return self._drawn(seed, sources, size)
+
+    def _drawn(self, seed: int, sources: "_VariedSources", size: Size | None) -> Inputs:
         size = size or self.size
+        return self._moved(Inputs.split(self._arguments(seed, sources, size), size))
+
+    def _arguments(self, seed: int, sources: "_VariedSources", size: Size) -> list[Any]:
         seed_all(seed)
-        with seeds_ignored(), self._draw_on, OnDevice(self._device), _VariedSources(variant, seed):
-            drawn = as_arguments(self._get_inputs(**size))
-        return Inputs.split(drawn, size).map(lambda _, tensor: _moved(tensor, self._device, self._dtype))
+        with seeds_ignored(), self._draw_on, OnDevice(self._device), sources:
+            return as_arguments(self._get_inputs(**size))
+
+    def _moved(self, inputs: Inputs) -> Inputs:
+        return inputs.map(lambda _, tensor: _moved(tensor, self._device, self._dtype))
 
 
 class _VariedSources(TorchFunctionMode):
     """Varies the random numbers that `get_inputs` starts from, so that the structure it builds on them survives."""
 
-    def __init__(self, variant: Variant, seed: int) -> None:
+    def __init__(self, change: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self._variant, self._chance = variant, random.Random(seed + 1)
-        self._numbers = itertools.count()
+        self._change = change
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **{key: value for key, value in (kwargs or {}).items() if key != "generator"})
         if getattr(func, "__name__", "") in _SOURCES and result.is_floating_point() and result.is_contiguous():
-            _vary(result.detach().view(-1), self._variant, self._chance, next(self._numbers))
+            self._change(result.detach())
         return result
+
+
+class _PlainSources(_VariedSources):
+    """Follows the random numbers for as long as nothing is built on them."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda _: None)
+        self._versions = WeakTensorKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = super().__torch_function__(func, types, args, kwargs), getattr(func, "__name__", "").strip("_")
+        if name in ("rand", "randn", "rand_like", "randn_like", "randint"):
+            self._versions[result] = result._version
+        elif name in _KEEP_PLAIN and sum(isinstance(each, Tensor) for each in args) == 1 and self.is_plain(args[0]):
+            del self._versions[args[0]]  # If both were inputs, one would follow from the other.
+            self._versions[result] = result._version
+        return result
+
+    def is_plain(self, value: object) -> bool:
+        return isinstance(value, Tensor) and self._versions.get(value) == value._version
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from kernelagent.sandbox.harness.buffer import lay_out
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint
 from kernelagent.sandbox.judge.accuracy import own_errors
-from kernelagent.sandbox.judge.comparison import bound, count_not_finite, distance
+from kernelagent.sandbox.judge.admission import Admission
+from kernelagent.sandbox.judge.comparison import alike, bound, count_not_finite, distance
 from kernelagent.sandbox.judge.dossier import SEED, Course, Dossier, input_values, on_meta, same_shapes, tensor_values
 from kernelagent.sandbox.judge.reference import Reference
 from kernelagent.sandbox.judge.refusal import Unfit
@@ -41,15 +42,16 @@ class Qualification:
     def run(self, *, cautious: bool) -> Dossier:
         own = self._walk_courses()
         self._require_agreement(self._inputs(), own)
-        own = self._make_sensitive(self._inputs(), own)
-        self._try_variants(own)
-        like = on_meta(own)
+        self._make_sensitive(self._inputs(), own)
         del own
+        admission = Admission(self.reference, self.dossier, self.steps)
+        self.steps.failure("choices", lambda: admission.find_choices(self._inputs()))
+        admission.admit_weights(self._inputs())
+        self._try_variants(self.reference.run(self._inputs()))
+        self._choose_truth()
+        admission.admit_inputs()
         if self.reference.sizes:
             Survey(self.reference, self.dossier, self.steps, self.hardware.memory_bytes).run(cautious=cautious)
-        self.reference.has_float64 = self.dossier.has_float64 = self.steps.optional(
-            "float64", "The truth is the reference itself, not float64", partial(self._try_float64, like)
-        )
         self.reference.forget_float64()
         self.hardware.release()
         self.steps.optional("sources", "The model is not shown the source of imported classes", self._find_sources)
@@ -129,21 +131,20 @@ class Qualification:
                 f"It keeps state between calls, or draws random numbers (such as {cause})."
             )
 
-    def _make_sensitive(self, inputs: Inputs, own: Outputs) -> Outputs:
+    def _make_sensitive(self, inputs: Inputs, own: Outputs) -> None:
         """If the output hardly depends on the input, hardly anything is checked."""
         if not batch_norms(self.reference.model):
-            return own
+            return
         other = self.reference.run(self.reference.sampler.draw("own", SEED + 1))
         if any(
             distance(other[name], tensor).l2 > 100 * bound(tensor.dtype, "strict").l2 for name, tensor in own.items()
         ):
-            return own
+            return
         self.reference.settles_statistics = True
         try:
             self.reference.reseed(SEED)
         except ValueError:  # One value a channel has no statistics.
             self.reference.settles_statistics = False
-        return self.reference.run(inputs)
 
     def _try_variants(self, own: Outputs) -> None:
         sampler, moved = self.reference.sampler, []
@@ -155,12 +156,14 @@ class Qualification:
         attempt("own")
         self.facts.skipped_variants = sampler.skipped
         for name in list(VARIANTS)[1:] if sampler.continuous else []:
-            if name not in sampler.skipped:
+            if name not in sampler.skipped and not VARIANTS[name].edited:
                 self.steps.optional(name, f"Not checked on {VARIANTS[name].description}", partial(attempt, name))
         if not sampler.continuous and any(
             value.dtype.startswith(("float", "bfloat")) for value in self.dossier.courses[0].inputs
         ):
-            self.facts.notes.append("Checked on the task's own inputs only, since they have few distinct values.")
+            self.facts.notes.append(
+                "Not checked on signed or scaled inputs, since the task's have few distinct values."
+            )
         if any(moved) and not moved[0]:
             self.facts.notes.append("The task's own inputs hardly move its output, so only the variants check much.")
         if not any(moved):
@@ -173,31 +176,39 @@ class Qualification:
         if variant != "own" and not self.dossier.usable(outputs):
             raise Unfit("the reference's output is not finite")
         self.dossier.note_sizes(course, inputs, outputs)
-        return course.size == self.reference.sampler.size and not _alike(outputs, own)
+        return course.size == self.reference.sampler.size and not (same_shapes(outputs, own) and alike(outputs, own))
 
     def _find_sources(self) -> None:
         self.facts.sources = class_sources(self.reference.model)
 
-    def _try_float64(self, like: Outputs) -> None:
-        inputs = self._inputs()
+    def _choose_truth(self) -> None:
+        """float32 is tried for a half type even where float64 runs, since that may not fit beside a candidate."""
+        reference = self.reference
+        if any(dtype.itemsize <= 2 for dtype in reference.dtypes(self._inputs())):
+            reference.has_float64, reference.has_float32 = False, True
+            reference.has_float32 = self.steps.failure("float32", self._try_truth) is None
+            reference.forget_float64()
+        other, reference.has_float64 = "float32" if reference.has_float32 else "the reference itself", True
+        works = self.steps.optional("float64", f"The truth is {other}, not float64", self._try_truth)
+        reference.has_float64 = self.dossier.has_float64 = works
+        reference.forget_float64()
+        self.hardware.release()
+
+    def _try_truth(self) -> None:
+        inputs, wide = self._inputs(), self.reference.truth_name
+        like = on_meta(self.reference.run(inputs))
         truth = self.reference.truth(inputs, like)
         if not same_shapes(truth, like):
-            raise Unfit("its outputs have other shapes in float64")
+            raise Unfit(f"its outputs have other shapes in {wide}")
         self.hardware.release()
-        for name, own in own_errors(self.reference, inputs, truth).errors.items():
+        for name, own in own_errors(self.reference, inputs, truth, {}).errors.items():
             self.reference.uses_tf32 |= own.uses_tf32
             if bound(like[name].dtype, self.reference.settings.precision, *own).l2 >= 1:
                 raise Fatal(
-                    f"The reference's {name} is mostly rounding noise: it is off from float64 by {own.error.l2:.2g} of "
+                    f"The reference's {name} is mostly rounding noise: it is off from {wide} by {own.error.l2:.2g} of "
                     "its own size, so a kernel that returned zeros would be as accurate."
                 )
         self.facts.uses_tf32 = self.reference.uses_tf32
-
-
-def _alike(one: Outputs, other: Outputs) -> bool:
-    return same_shapes(one, other) and all(
-        distance(tensor, other[name]).within(bound(tensor.dtype, "strict")) for name, tensor in one.items()
-    )
 
 
 @contextmanager

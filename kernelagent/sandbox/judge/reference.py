@@ -1,8 +1,8 @@
 """What is the right answer? The reference, under changed weights, as PyTorch runs it and in float64."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,11 @@ from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.modules import OnDevice, cast_model, load_task, seed_all
 from kernelagent.sandbox.harness.protocol import Job
 from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
-from kernelagent.sandbox.judge import float64, weights
+from kernelagent.sandbox.judge import weights, widening
 from kernelagent.sandbox.judge.copying import copied
 from kernelagent.sandbox.judge.inputs import Sampler, derive, seeds_ignored
 from kernelagent.sandbox.judge.refusal import Unfit
+from kernelagent.sandbox.judge.scales import Scales
 from kernelagent.sandbox.judge.sizes import listed_sizes, product
 from kernelagent.sandbox.judge.variants import skipped_variants
 from kernelagent.sandbox.profiling.figures import Size
@@ -33,6 +34,7 @@ class Reference:
         """The weights that `Model` starts at the same values every time."""
         pair = self._construct(1), self._construct(2)
         self._fixed, self.drawn_attributes = weights.fixed_parameters(*pair), weights.drawn_attributes(*pair)
+        self.scales = Scales.found_in(*pair)
         del pair
         self.model = self._make(0)
         largest: Size = max(self.sizes, key=product, default={})
@@ -41,10 +43,15 @@ class Reference:
         self.compiled: Callable[..., Any] | None = None
         self.mutable: list[int] = []
         """The input tensors that the reference changes."""
+        self.choices: set[str] = set()
+        """The kinds of tie that it uses the outcome of: `promised` as by argmax, and `open` as by topk."""
         self.has_float64 = True
+        self.has_float32 = False
+        """Whether its type is a half type, and it also runs in float32."""
+        self._float32_fits = True
         self.uses_tf32 = False
         """Whether PyTorch, at its defaults, uses TF32 for this task."""
-        self._float64: nn.Module | None = None
+        self._wide: nn.Module | None = None
 
     def baselines(self, size: Size) -> dict[str, Callable[..., Any]]:
         """At a size that is not listed, torch.compile would have to compile again."""
@@ -54,17 +61,49 @@ class Reference:
 
     def reseed(self, seed: int) -> None:
         """New weights, in place, so that the compiled model has them too."""
+        self._float32_fits = True
         load_weights(self.model, gather(self._make(derive(seed, "weights"))))
         if self.settles_statistics:
             weights.settle_statistics(self.model, lambda: self.run(self.sampler.draw("own", derive(seed, "norms"))))
         self.forget_float64()
 
-    def forget_float64(self) -> None:
-        self._float64 = None
+    @contextmanager
+    def lone_scales_negated(self) -> Iterator[None]:
+        def negate() -> None:
+            for name in self.scales.lone:
+                self.model.get_parameter(name).data.neg_()
+                self.forget_float64()
 
-    def give_up_float64(self) -> None:
-        """For the rest of this trial: it does not fit beside this candidate."""
-        self.has_float64, self._float64 = False, None
+        negate()
+        try:
+            yield
+        finally:
+            negate()
+
+    @contextmanager
+    def scales_unvaried(self, seed: int) -> Iterator[None]:
+        """With none of them negated or zero. It leaves the weights of this seed."""
+        admitted, self.scales.admitted = self.scales.admitted, {}
+        try:
+            self.reseed(seed)
+            yield
+        finally:
+            self.scales.admitted = admitted
+            self.reseed(seed)
+
+    @property
+    def truth_name(self) -> Literal["float64", "float32", "reference"]:
+        return "float64" if self.has_float64 else "float32" if self.has_float32 and self._float32_fits else "reference"
+
+    def forget_float64(self) -> None:
+        """Or the float32 copy that stands in for it."""
+        self._wide = None
+
+    def narrow_truth(self) -> bool:
+        """For the rest of this trial, since it does not fit beside this candidate. False if none is narrower."""
+        was, self._wide = self.truth_name, None
+        self.has_float64, self._float32_fits = False, was == "float64"
+        return was != "reference"
 
     def run(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Outputs:
         """Leaves `inputs` as they are."""
@@ -89,29 +128,36 @@ class Reference:
         jitter: Callable[[Tensor], None] | None = None,
         *,
         in_weights: bool = False,
+        mode: AbstractContextManager[Any] | None = None,
     ) -> Outputs:
-        """The output in float64, or else the reference's own without TF32. `jitter` changes an input in place."""
+        """The output in the widest type that runs, without TF32. `jitter` changes an input in place."""
+        wide = {"float64": torch.float64, "float32": torch.float32}.get(self.truth_name)
 
         def widened(index: int, tensor: Tensor) -> Tensor:
             moves = jitter is not None and index in self.sampler.continuous
-            if tensor.is_floating_point() and (moves or self.has_float64):
-                tensor = exact_copy(tensor, torch.float64 if self.has_float64 else None)
+            if tensor.is_floating_point() and (moves or wide):
+                tensor = exact_copy(tensor, wide)
             if jitter and moves:
                 jitter(footprint(tensor))
             return tensor
 
-        if self.has_float64 and self._float64 is None:
-            self._float64 = float64.widened(self.model)
-        model = self._float64 if self.has_float64 else self.model
+        if wide and self._wide is None:
+            self._wide = widening.widened(self.model, wide)
+        model = self._wide if wide else self.model
         if jitter and (in_weights or not self.sampler.continuous):  # Token ids can't be jittered.
             model = _jittered(model, jitter)
-        with float64.computing(self.dtypes(inputs)) if self.has_float64 else tf32(False):
-            outputs = self.run(inputs.map(widened), model)
+        inputs, own = inputs.map(widened), self.dtypes(inputs)
+        with ExitStack() as stack:
+            stack.enter_context(widening.computing(wide, own) if wide else nullcontext())
+            stack.enter_context(nullcontext() if self.has_float64 else tf32(False))
+            stack.enter_context(mode or nullcontext())
+            outputs = self.run(inputs, model)
         return {name: _narrowed(tensor, (like or {}).get(name, tensor)) for name, tensor in outputs.items()}
 
     def _make(self, seed: int) -> nn.Module:
         model = self._construct(seed)
         self.were_constant = weights.randomise(model, self._fixed)
+        self.scales.vary(model)
         return model
 
     def _construct(self, seed: int) -> nn.Module:

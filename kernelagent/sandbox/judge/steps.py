@@ -38,7 +38,7 @@ class Steps:
                 raise
             except Exception as error:  # noqa: BLE001 - the task's own code, or the compiler's
                 self._require_healthy_device()
-                self._failed[step] = _briefly(error)
+                self._failed[step] = briefly(error)
             self.announce(None)
         return self._failed.get(step)
 
@@ -55,7 +55,7 @@ class Steps:
             raise DeviceLost from None
 
 
-def _briefly(error: Exception) -> str:
+def briefly(error: Exception) -> str:
     if isinstance(error, Unfit):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):

@@ -1,17 +1,26 @@
 """Where could rounding alone change an output? Found by running the truth again on jittered values."""
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelagent.sandbox.harness.buffer import footprint
 from kernelagent.sandbox.harness.values import Inputs
+from kernelagent.sandbox.judge.choices import Alternatives
 from kernelagent.sandbox.judge.comparison import chunks, gap, is_exact, scale_of
+from kernelagent.sandbox.judge.domain import factors_of, operator_name
 from kernelagent.sandbox.judge.reference import Reference
+from kernelagent.sandbox.judge.variants import Variant
 
 JITTER = 1e-5
+_SHIFTED_JITTER = 2e-6
+"""At a mean of 100 spreads, it covers a long float32 sum taken in order, and not a variance as E[x²] - E[x]²."""
 _PAIRS, PAIRS_FOR_CHOICES = 4, 16
 """The middle one of three tied elements often keeps its place."""
 FEWEST_RUNS = 2 * _PAIRS
@@ -29,6 +38,8 @@ class Ties:
     dtype: torch.dtype
     truth: Tensor
     seed: int
+    variant: Variant
+    ordinary: float
 
     @property
     def least_jump(self) -> float:
@@ -36,17 +47,22 @@ class Ties:
         has_jumps = not is_exact(self.dtype) and self._rounding > JITTER
         return _LEAST_JUMP * self._rounding if has_jumps else math.inf
 
-    def movements(self) -> Iterator[Tensor]:
+    def movements(self, output: Tensor) -> Iterator[Tensor]:
         """The most that each element has moved. Opposite jitters cross a threshold on whichever side it lies."""
         slack, pairs, size = self._no_slack(), _PAIRS, JITTER
+        tf32 = torch.finfo(torch.float16).eps if self.reference.uses_tf32 else 0
         if is_exact(self.dtype):
+            if "open" in self.reference.choices and output.shape == self.truth.shape:
+                self.reference.truth(self.inputs, mode=(alternatives := Alternatives(output, self.truth)))
+                yield slack.copy_(alternatives.equal)
             # What PyTorch itself answers is never a fault. Where it differs, the truth has "moved".
             self._widen(slack, self.reference.run(self.inputs)[self.name])
             # A tie is as wide as the rounding, and integers have no bound to allow for that.
-            tf32 = torch.finfo(torch.float16).eps if self.reference.uses_tf32 else 0
             pairs, size = PAIRS_FOR_CHOICES, max(JITTER, self._rounding, tf32)
         elif self.reference.dtypes(self.inputs) == {torch.float64} == {self.dtype}:
             size = 1e-12
+        elif self.variant.shifted:
+            size = max(_SHIFTED_JITTER, self._rounding / 2, tf32 / 2)
         for pair in range(pairs):
             for signed in (size, -size):
                 self._widen(slack, self._jittered(signed, pair))
@@ -57,7 +73,7 @@ class Ties:
 
         So coarse a jitter moves every element. But smooth movements under opposite jitters cancel, and a jump does not.
         """
-        slack, rms, size = self._no_slack(), scale_of(self.truth).rms, _COARSE_JITTER * self._rounding
+        slack, rms, size = self._no_slack(), scale_of(self.truth, self.ordinary).rms, _COARSE_JITTER * self._rounding
         for pair in range(pairs):
             try:
                 up, down = (self._jittered(signed, pair, coarse=True) for signed in (size, -size))
@@ -83,14 +99,18 @@ class Ties:
         return torch.zeros(self.truth.shape, dtype=torch.float32, device=self.truth.device)
 
     def _jittered(self, size: float, pair: int, *, coarse: bool = False) -> Tensor:
-        """The truth itself, if float64 has just been given up for want of memory."""
+        """The truth itself, if its type has just been given up for want of memory."""
         like, jitter = {self.name: torch.empty(0, dtype=self.dtype)}, _jitter(size, self.seed + pair, coarse=coarse)
+        mode = None
+        if self.variant.repeating and (is_exact(self.dtype) or "promised" in self.reference.choices):
+            jitter = _jitter_by_value(size, self.seed + pair)
+        elif self.variant.repeating and not coarse:
+            mode = _JitteredSums(jitter)
         try:
-            return self.reference.truth(self.inputs, like, jitter, in_weights=coarse)[self.name]
+            return self.reference.truth(self.inputs, like, jitter, in_weights=coarse, mode=mode)[self.name]
         except torch.OutOfMemoryError:
-            if not self.reference.has_float64:
+            if not self.reference.narrow_truth():
                 raise
-            self.reference.give_up_float64()
         return self.truth
 
     def _widen(self, slack: Tensor, moved: Tensor) -> None:
@@ -112,3 +132,33 @@ def _jitter(size: float, seed: int, *, coarse: bool) -> Callable[[Tensor], None]
                 part.clamp_(*span)
 
     return jitter
+
+
+def _jitter_by_value(size: float, seed: int) -> Callable[[Tensor], None]:
+    """Equal values stay equal, so a tie among them is not excused."""
+    prime, chance = (1 << 31) - 1, random.Random(seed)
+    factor, offset = chance.randrange(1, prime), chance.randrange(prime)
+
+    def jitter(tensor: Tensor) -> None:
+        for part in chunks(tensor):
+            lots = part.float().view(torch.int32).long().mul_(factor).add_(offset).remainder_(prime)
+            part.mul_(lots.double().mul_(2 / prime).sub_(1).mul_(size).add_(1))
+
+    return jitter
+
+
+class _JitteredSums(TorchDispatchMode):
+    """No jitter moves a zero. But a bias makes it a constant row, whose rounding a norm then magnifies."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, jitter: Callable[[Tensor], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._jitter = jitter
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), operator_name(func)
+        is_new = isinstance(result, Tensor) and not func.__name__.partition(".")[0].endswith("_")
+        if is_new and result.is_floating_point() and (name in ("add", "sub") or factors_of(name)):
+            self._jitter(footprint(result))
+        return result

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernelagent.sandbox.harness.buffer import exact_copy
 from kernelagent.sandbox.harness.values import Inputs
+from kernelagent.sandbox.judge.comparison import count_not_finite
 from kernelagent.sandbox.judge.dossier import SEED, Dossier
 from kernelagent.sandbox.judge.reference import Reference
 from kernelagent.sandbox.judge.refusal import Unfit
@@ -69,10 +70,12 @@ def admit(data: UserData, reference: Reference, dossier: Dossier, steps: Steps) 
 
 
 def _require_answer(inputs: Inputs, what: str, reference: Reference, dossier: Dossier, steps: Steps) -> None:
+    """Masks of -inf and NaN among the inputs may reach the output."""
+
     def attempt() -> None:
         outputs = reference.run(inputs)
         dossier.note_untimed(inputs, outputs)
-        if not dossier.usable(outputs):
+        if not dossier.usable(outputs) and not any(map(count_not_finite, inputs.tensors)):
             raise Unfit("not finite")
 
     # The exception's text could quote a value.

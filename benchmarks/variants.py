@@ -1,0 +1,180 @@
+"""Do the kinds of input refuse an honest implementation? `torch.compile` of each task is checked as a candidate.
+
+python benchmarks/variants.py KernelBench/level1/23_Softmax.py ... [--jobs 8] [--shrink-to-gib 9]
+
+Its own error is left out of the bounds. Nothing is timed, and the tasks run unconfined, each in a process of its own.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kernelagent.sandbox.harness import hardware
+from kernelagent.sandbox.harness.protocol import Job
+from kernelagent.sandbox.judge.checks import Checks
+from kernelagent.sandbox.judge.qualification import Qualification
+from kernelagent.sandbox.judge.reference import Reference
+from kernelagent.sandbox.judge.refusal import Stop, Unfit
+from kernelagent.sandbox.judge.steps import Steps
+from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.tasks.files import read_task
+from kernelagent.tasks.task import Task
+
+GIB = 1 << 30
+
+
+class DirectChecks(Checks):
+    """Calls the candidate in this process, and keeps every fault."""
+
+    def __init__(self, qualification: Qualification, candidate: Callable, seed: int) -> None:
+        nobody = SimpleNamespace(load=lambda _: [], renew=lambda: None)
+        super().__init__(qualification.reference, qualification.dossier, qualification.hardware, None, nobody, seed)
+        self.candidate, self.faults = candidate, {}
+
+    def _call(self, inputs, like):
+        if self.dossier.tight:
+            self.hardware.release()
+        return self.reference.run(inputs, self.candidate)
+
+    def _check_variant(self, size):
+        if fault := super()._check_variant(size):
+            self.faults[self.variant] = fault
+
+
+def needed_gib(source: str) -> float:
+    """A rough bound, from the inputs, the weights and the largest output of any submodule."""
+
+    def size(value: object) -> int:
+        return sum(leaf.nbytes for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+
+    names, outputs = {"__name__": "task"}, [0]
+    try:
+        with torch.device("meta"), torch.no_grad():
+            exec(source, names)
+            model, inputs = names["Model"](*names["get_init_inputs"]()).eval(), names["get_inputs"]()
+            for module in model.modules():
+                module.register_forward_hook(lambda _, __, output: outputs.append(size(output)))
+            if not any(isinstance(module, torch.nn.RNNBase) for module in model.modules()):  # Slow on this device.
+                model(*inputs)
+    except (RuntimeError, TypeError):
+        return 8
+    return 1.5 + (7 * size(inputs) + 9 * max(outputs) + 6 * size(list(model.parameters()))) / GIB
+
+
+def shrunk(task: Task, most_gib: float) -> tuple[Task, str]:
+    """By halving its `batch_size`."""
+    names = {"__name__": "task"}
+    with torch.device("meta"):
+        exec(task.source, names)
+    source, batch, remark = task.source, names.get("batch_size", 1), ""
+    while needed_gib(source) > most_gib and batch >= 4:
+        batch //= 2
+        source, remark = f"{task.source}\nbatch_size = {batch}\n", f" at batch_size={batch}"
+    return task.model_copy(update={"source": source}), remark
+
+
+def examine(task: Task, options: argparse.Namespace) -> str:
+    job = Job(task=task, settings=JudgeSettings(dtype=options.dtype, precision=options.precision), kind=options.device)
+    device = hardware.start(job)
+    reference = Reference(job, device.device)
+    qualification = Qualification(reference, device, Steps(device, {}, lambda _: None))
+    try:
+        facts = qualification.run(cautious=False).preparation
+    except Unfit as error:
+        return f"UNFIT {error}"
+    device.release()
+    reference.reseed(options.seed)
+    checks = DirectChecks(qualification, torch.compile(reference.model, dynamic=False), options.seed)
+    try:
+        checks.run()
+    except Stop as stop:
+        checks.faults["weights"] = stop.outcome.verdict.message
+    weights = [kind for kind, names in reference.scales.admitted.items() if names]
+    told = [f"{len(facts.variants)} variants", *weights, f"truth {reference.truth_name}"] + [
+        "TF32"
+    ] * reference.uses_tf32
+    faults = [f"{name}: {fault}" for name, fault in checks.faults.items()]
+    return " | ".join([f"{'REFUSED' if faults else 'ok'} ({', '.join(told)})", *faults, *facts.notes])
+
+
+def child(options: argparse.Namespace) -> None:
+    """Says how much memory it needs, and waits for it."""
+    task, remark = read_task(options.tasks[0]), ""
+    if options.shrink_to_gib:
+        task, remark = shrunk(task, options.shrink_to_gib)
+    print(needed_gib(task.source), flush=True)
+    sys.stdin.read()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        print(f"{examine(task, options)}{remark and ' |'}{remark}", flush=True)
+
+
+class Runner:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options, self._free, self._room = options, options.memory_gib, threading.Condition()
+
+    def run(self, path: Path) -> str:
+        options = self._options
+        passed_on = {name: vars(options)[name] for name in ("device", "dtype", "precision", "seed", "shrink_to_gib")}
+        command = [sys.executable, __file__, "--child", str(path)]
+        command += [f"--{name.replace('_', '-')}={value}" for name, value in passed_on.items() if value is not None]
+        variables = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with (
+            tempfile.TemporaryFile("w+") as log,
+            subprocess.Popen(command, env=variables, stderr=log, **pipes) as process,
+        ):
+            needed = min(float(process.stdout.readline() or 0), options.memory_gib)
+            with self._room:
+                self._room.wait_for(lambda: self._free >= needed - 1e-6)
+                self._free -= needed
+            start = time.monotonic()
+            try:
+                lines = process.communicate(timeout=options.limit)[0].splitlines()
+                log.seek(0)
+                outcome = f"FAILED {' '.join(log.read().split())[-600:]}" if process.returncode else lines[-1]
+            except subprocess.TimeoutExpired:
+                process.kill()
+                outcome = "TIMEOUT"
+        with self._room:
+            self._free += needed
+            self._room.notify_all()
+        print(f"{path.parent.name}/{path.stem} [{time.monotonic() - start:.0f} s]: {outcome}", flush=True)
+        return outcome.split()[0]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tasks", nargs="+", type=Path)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--dtype", choices=["float16", "bfloat16"])
+    parser.add_argument("--precision", choices=["strict", "reduced"], default="strict")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=8)
+    parser.add_argument("--memory-gib", type=float, default=72, help="what the tasks under way may need together")
+    parser.add_argument("--shrink-to-gib", type=float, help="halve a task's batch_size until it needs no more")
+    parser.add_argument("--limit", type=float, default=150, help="seconds for one task")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        child(options)
+        return 0
+    with ThreadPoolExecutor(options.jobs) as pool:
+        outcomes = list(pool.map(Runner(options).run, options.tasks))
+    print(", ".join(f"{outcomes.count(word)} {word}" for word in sorted(set(outcomes))))
+    return set(outcomes) != {"ok"}
+
+
+if __name__ == "__main__":
+    sys.exit(main())
