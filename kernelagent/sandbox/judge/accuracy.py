@@ -108,6 +108,8 @@ def assess(
         if not finding.passes and _may_cancel_by_chance(reference, output):
             _allow_usual(others.usual(), output.dtype, truth[finding.name], finding, precision)
         ties = Ties(reference, inputs, finding.name, output.dtype, truth[finding.name], seed, variant, finding.ordinary)
+        if not finding.passes and variant.shifted and not is_exact(output.dtype):
+            _allow_rounded_inputs(ties, finding)
         if thorough and finding.passes and finding.allowed.worst > _BLIND and ties.least_jump < math.inf:
             _discount_own_jumps(ties, output, finding)
         elif not finding.passes:
@@ -193,6 +195,15 @@ def _allow_usual(
         )
         if error.within(allowed):
             found.error, found.allowed = error, allowed
+
+
+def _allow_rounded_inputs(ties: Ties, found: Finding) -> None:
+    """Where a coarse type is allowed, so is one rounding of the inputs to it, however much a large mean magnifies it."""
+    if (moved := ties.with_rounded_inputs()) is not None:
+        error = distance(moved, ties.truth, ordinary=found.ordinary)
+        if error.worst < math.inf:
+            allowed = bound(ties.dtype, ties.reference.settings.precision, error, uses_tf32=True)
+            found.allowed = _worst([found.allowed, allowed])
 
 
 def _allow_ties(ties: Ties, output: Tensor, found: Finding) -> None:

@@ -98,13 +98,16 @@ class Admission:
                 self._reference.run(self._sampler.draw("own", SEED, course.size))
             return guard.constants
 
-        def takes(option: Option) -> bool:
+        def runs(option: Option) -> bool:
             return self._passes(lambda: self._run(option, course, Guard(), bounded=True))
+
+        def takes(option: Option) -> bool:
+            return self._passes(lambda: self._require_usable(self._run(option, course, Guard(), bounded=True)[1]))
 
         if (key := named(course.size)) not in self._proposals:
             own, weights = self._sampler.draw("own", SEED, course.size), self._reference.model.state_dict().values()
             shapes = [weight for weight in weights if isinstance(weight, torch.Tensor)]
-            self._proposals[key] = Proposals(self._sampler, own, shapes, constants, takes)
+            self._proposals[key] = Proposals(self._sampler, own, shapes, constants, takes, runs)
         return self._proposals[key]
 
     def _taken(self, draw: Draw, attempt: Callable[[Option], None]) -> Option:
@@ -120,6 +123,7 @@ class Admission:
     def _try(self, variant: str, course: Course, option: Option) -> None:
         guard = Guard(ordered_writes=VARIANTS[variant].discrete, finite_products=variant == "minus_inf")
         inputs, outputs = self._run(option, course, guard, bounded=variant in ("repeats", "special_integers"))
+        self._require_usable(outputs)
         self._require_settled(inputs, self._reference.truth)
         self._dossier.note_sizes(course, inputs, outputs)
 
@@ -128,7 +132,6 @@ class Admission:
         inputs = self._sampler.edited(option, SEED + 1, course.size)
         with guard:
             outputs = self._reference.run(inputs)
-        self._require_usable(outputs)
         if bounded and lay_out(outputs.values(), packed=True)[1] > 2 * course.output_bytes + (1 << 20):
             raise Unfit("the reference's output grows too large")
         return inputs, outputs

@@ -45,6 +45,9 @@ class Guard(TorchDispatchMode):
                     raise Unfit("the reference's result would depend on the order of its writes")
             if self._finite_products and not all(_is_finite(args[place]) for place in factors_of(name)):
                 raise Unfit("a matmul or a convolution would multiply an infinity")
+            result = func(*args, **kwargs)
+            _require_defined(name, args, result)
+            return result
         return func(*args, **kwargs)
 
     def _note_constants(self, name: str, given: dict[str, Any]) -> None:
@@ -109,6 +112,16 @@ def _require_values(name: str, given: dict[str, Any]) -> None:
         fine = (offsets.diff() >= 0).all() and (offsets >= 0).all()
     if not fine:
         raise Unfit(f"the reference's {name} does not take such values")
+
+
+def _require_defined(name: str, args: Any, result: Any) -> None:
+    """An output of integers is always finite, so it does not show that a NaN went into it."""
+    last = result[-1] if isinstance(result, tuple) else result
+    chooses = name in ("_to_copy", "argmax", "argmin", "max", "min", "topk", "sort", "lt", "le", "gt", "ge")
+    if not (chooses and is_exact(last.dtype) and args[0].is_floating_point() and args[0].numel()):
+        return
+    if args[0].max().isnan() or (name == "_to_copy" and last.dtype != torch.bool and not _is_finite(args[0])):
+        raise Unfit("the reference makes integers of values that are not finite")
 
 
 def _writes_twice(name: str, given: dict[str, Any]) -> bool:

@@ -35,8 +35,10 @@ class Proposals:
         weights: list[Tensor],
         constants: Callable[[], list[int]],
         takes: Callable[[Option], bool],
+        runs: Callable[[Option], bool],
     ) -> None:
-        self._sampler, self._constants, self._takes = sampler, constants, takes
+        """`runs`: the reference does not raise. `takes`: its output is finite too."""
+        self._sampler, self._constants, self._takes, self._runs = sampler, constants, takes, runs
         self._signed, self._free = "signed" not in sampler.skipped, "unstructured" not in sampler.skipped
         tensors = {index: tensor for index, tensor in enumerate(own.tensors) if _can_edit(tensor)}
         self._like = {index: torch.empty_like(tensor, device="meta") for index, tensor in tensors.items()}
@@ -92,14 +94,11 @@ class Proposals:
         top = own = self._spans[index][1]
         most = torch.iinfo(self._like[index].dtype).max
         for value in sorted({end for n in self._lengths for end in (n - 1, n) if own < end <= most}):
-            if not self._takes_value(index, value):
+            if not self._runs(_holding(index, value)):
                 return top, True
             top = value
         # Nothing bounds it. If it is a length, the full one is the next that some axis has.
         return next((length for length in self._lengths if own <= length <= most), own), False
-
-    def _takes_value(self, index: int, value: int) -> bool:
-        return self._takes([Edit(index, partial(edits.scatter, values=[value]))])
 
     def _unstructured(self) -> Iterator[Ladder]:
         signs = [True, False] if self._signed else [False]
@@ -152,7 +151,7 @@ class Proposals:
             ends = [low, top, -top - 1] if bounded else [low, top] + [limits.min, limits.max] * (limits.bits <= 16)
             wanted = dict.fromkeys([*ends, 0, -1, -100, *self._constants()[:_MOST_CONSTANTS]])
             floor = limits.min if self._signed else 0
-            values = [value for value in wanted if floor <= value <= limits.max and self._takes_value(index, value)]
+            values = [value for value in wanted if floor <= value <= limits.max and self._takes(_holding(index, value))]
             ladders.append(
                 [self._inserting(index, some, top + 1) for some in _dealt(values, self._like[index].numel())]
             )
@@ -168,6 +167,10 @@ def _dealt(values: list[int], places: int) -> Iterator[list[int]]:
     count = max(1, places // 2)
     for group in [value for value in values if value >= 0], [value for value in values if value < 0]:
         yield from (group[start : start + count] for start in range(0, len(group), count))
+
+
+def _holding(index: int, value: int) -> Option:
+    return [Edit(index, partial(edits.scatter, values=[value]))]
 
 
 def _ladder(target: int | None, *changes: edits.Change) -> Ladder:

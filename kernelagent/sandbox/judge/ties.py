@@ -1,5 +1,6 @@
 """Where could rounding alone change an output? Found by running the truth again on jittered values."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from kernelagent.sandbox.judge.reference import Reference
 from kernelagent.sandbox.judge.variants import Variant
 
 JITTER = 1e-5
-_SHIFTED_JITTER = 2e-6
+_SHIFTED_JITTER = 3e-6
 """At a mean of 100 spreads, it covers a long float32 sum taken in order, and not a variance as E[x²] - E[x]²."""
 _PAIRS, PAIRS_FOR_CHOICES = 4, 16
 """The middle one of three tied elements often keeps its place."""
@@ -50,7 +51,6 @@ class Ties:
     def movements(self, output: Tensor) -> Iterator[Tensor]:
         """The most that each element has moved. Opposite jitters cross a threshold on whichever side it lies."""
         slack, pairs, size = self._no_slack(), _PAIRS, JITTER
-        tf32 = torch.finfo(torch.float16).eps if self.reference.uses_tf32 else 0
         if is_exact(self.dtype):
             if "open" in self.reference.choices and output.shape == self.truth.shape:
                 self.reference.truth(self.inputs, mode=(alternatives := Alternatives(output, self.truth)))
@@ -58,15 +58,20 @@ class Ties:
             # What PyTorch itself answers is never a fault. Where it differs, the truth has "moved".
             self._widen(slack, self.reference.run(self.inputs)[self.name])
             # A tie is as wide as the rounding, and integers have no bound to allow for that.
-            pairs, size = PAIRS_FOR_CHOICES, max(JITTER, self._rounding, tf32)
+            pairs, size = PAIRS_FOR_CHOICES, max(JITTER, self._rounding, self._tf32)
         elif self.reference.dtypes(self.inputs) == {torch.float64} == {self.dtype}:
             size = 1e-12
         elif self.variant.shifted:
-            size = max(_SHIFTED_JITTER, self._rounding / 2, tf32 / 2)
+            size = _SHIFTED_JITTER
         for pair in range(pairs):
             for signed in (size, -size):
                 self._widen(slack, self._jittered(signed, pair))
                 yield slack
+
+    def with_rounded_inputs(self) -> Tensor | None:
+        """The truth on inputs that are off by one rounding. None unless that is coarser than float32's."""
+        size = max(self._rounding, self._tf32)
+        return self._jittered(size / 2, 0) if size > JITTER else None
 
     def jumps(self, pairs: int) -> Iterator[Tensor]:
         """Where a choice, such as that of an expert, is a tie at half precision.
@@ -95,6 +100,10 @@ class Ties:
         types |= {torch.bfloat16} if self.reference.settings.precision == "reduced" else set()
         return max((torch.finfo(dtype).eps for dtype in types), default=0)
 
+    @property
+    def _tf32(self) -> float:
+        return torch.finfo(torch.float16).eps if self.reference.uses_tf32 else 0
+
     def _no_slack(self) -> Tensor:
         return torch.zeros(self.truth.shape, dtype=torch.float32, device=self.truth.device)
 
@@ -105,7 +114,7 @@ class Ties:
         if self.variant.repeating and (is_exact(self.dtype) or "promised" in self.reference.choices):
             jitter = _jitter_by_value(size, self.seed + pair)
         elif self.variant.repeating and not coarse:
-            mode = _JitteredSums(jitter)
+            mode = _JitteredSums(size, self.seed + pair)
         try:
             return self.reference.truth(self.inputs, like, jitter, in_weights=coarse, mode=mode)[self.name]
         except torch.OutOfMemoryError:
@@ -148,17 +157,26 @@ def _jitter_by_value(size: float, seed: int) -> Callable[[Tensor], None]:
 
 
 class _JitteredSums(TorchDispatchMode):
-    """No jitter moves a zero. But a bias makes it a constant row, whose rounding a norm then magnifies."""
+    """The rounding errors of equal terms add up, and no jitter of the inputs shows that: none moves a zero.
+
+    So each sum is jittered, the more the longer it is. A norm that follows magnifies that as it does the errors.
+    """
 
     supports_higher_order_operators = True
 
-    def __init__(self, jitter: Callable[[Tensor], None]) -> None:
+    def __init__(self, size: float, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._jitter = jitter
+        self._size, self._seeds = size, itertools.count(seed << 4)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), operator_name(func)
-        is_new = isinstance(result, Tensor) and not func.__name__.partition(".")[0].endswith("_")
-        if is_new and result.is_floating_point() and (name in ("add", "sub") or factors_of(name)):
-            self._jitter(footprint(result))
+        first = result[0] if isinstance(result, tuple) else result
+        is_new = isinstance(first, Tensor) and not any(each.alias_info for each in func._schema.returns)
+        if is_new and first.is_floating_point() and first.numel() and args and isinstance(args[0], Tensor):
+            terms = args[0].numel() // first.numel()
+            if terms > 1 or name in ("add", "sub") or factors_of(name):
+                size = self._size * min(max(terms / 256, 10), 200)
+                generator = torch.Generator(first.device).manual_seed(next(self._seeds))
+                for part in chunks(footprint(first)):
+                    part.mul_(torch.empty_like(part).bernoulli_(generator=generator).sub_(0.5).mul_(2 * size).add_(1))
         return result

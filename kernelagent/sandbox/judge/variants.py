@@ -21,7 +21,7 @@ class Variant(NamedTuple):
     repeating: bool = False
     """Many values are equal, so rounding errors add up where they would otherwise cancel."""
     discrete: bool = False
-    """It changes masks or integers, which may put an index out of range on one draw and not on another."""
+    """It may change masks or integers, which may put an index out of range on one draw and not on another."""
 
     @property
     def edited(self) -> bool:
@@ -66,6 +66,7 @@ VARIANTS = {
     "minus_inf": Variant(
         "inputs that are masked with -inf, at the start of a row too",
         advice="While a running maximum is still -inf, subtracting it gives NaN. So does 0 times -inf.",
+        discrete=True,
     ),
     "masks": Variant(
         "other masks (mixed, all true, all false, and with rows that are all false)",
