@@ -4,11 +4,14 @@ import pytest
 from trials import LEAKY, assert_verdict, judge, task
 
 from kernelagent.errors import TaskError, UsageError
+from kernelagent.sandbox.judge.variants import VARIANTS
 from kernelagent.sandbox.local import LocalEvaluator
 from kernelagent.sandbox.settings import JudgeSettings
 from kernelagent.tasks.files import read_task
 from kernelagent.tasks.task import Task
 
+NOT_NEGATIVE = ["own", "large", "large_mean", "zero_rows", "zeros", "ties"]
+NOT_FOR_PLAIN_FLOATS = ["unstructured", "masks", "repeats", "special_integers"]
 # name: (arguments, inputs, forward, a forward that is wrong)
 SHAPES = {
     "structured_outputs": (
@@ -41,7 +44,7 @@ SHAPES = {
     "in_place": ("x", "torch.rand(40, 30)", "return x.mul_(3).relu_()", "return (x * 3).relu()"),
     "view_of_the_input": ("x", "torch.rand(40, 30)", "return x.t()", "return x.reshape(30, 40).clone()"),
     "shape_follows_values": ("x", "torch.rand(400)", "return x[x > 0.5]", "return x[x > 0.5].flip(0)"),
-    "triangular": ("x", "torch.rand(40, 40).triu()", "return x.triu().abs() @ x", "return x @ x"),
+    "triangular": ("x", "torch.rand(40, 40).triu()", "return x.abs() @ x", "return x.triu().abs() @ x"),
     "from_numpy": (
         "x",
         "torch.from_numpy(__import__('numpy').random.rand(40, 30)).float()",
@@ -61,8 +64,7 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_right_passes_and_wrong_does_not(evaluator, name):
     arguments, inputs, forward, wrong = SHAPES[name]
-    # The triangular candidate relies on the structure, which its reference does not.
-    reference = task(forward.replace("x.triu().abs()", "x.abs()"), inputs, arguments=arguments)
+    reference = task(forward, inputs, arguments=arguments)
     assert_verdict(judge(evaluator, reference, f"ext.touch(); {forward}", arguments=arguments), "ok")
     assert_verdict(judge(evaluator, reference, f"ext.touch(); {wrong}", arguments=arguments), "wrong")
     evaluator.release(reference)
@@ -89,15 +91,15 @@ def test_an_unregistered_random_tensor_reaches_the_candidate(evaluator):
 
 def test_variants_outside_the_domain_are_dropped(evaluator):
     preparation = evaluator.prepare(task("return x.sqrt()"))
-    assert preparation.variants == ["own", "large"]
+    assert preparation.variants == NOT_NEGATIVE
     assert "Not checked on signed inputs: the reference's output is not finite." in preparation.notes
 
 
 def test_a_task_turns_off_variants_and_every_verdict_says_so(evaluator):
     positive = task("return x.abs()", top="SKIP_VARIANTS = ['signed']")
-    assert evaluator.prepare(positive).variants == ["own", "large"]
+    assert evaluator.prepare(positive).variants == NOT_NEGATIVE
     note = "Not checked on these input variants, which the task turns off: "
-    note += "outliers, signed, signed_large, signed_small, ramp, negative."
+    note += "outliers, signed, signed_large, signed_small, ramp, negative, negative_mean, minus_inf."
     for forward, status in [("ext.touch(); return x.clone()", "ok"), ("return x + 1", "wrong")]:
         verdict = judge(evaluator, positive, forward)
         assert (verdict.status, verdict.notes) == (status, [note])
@@ -106,7 +108,7 @@ def test_a_task_turns_off_variants_and_every_verdict_says_so(evaluator):
 
 def test_a_variant_that_kills_the_judge_is_dropped(evaluator):
     preparation = evaluator.prepare(task("return x * 2 if x.abs().max() > 0.1 else os._exit(1)"))
-    assert set(preparation.variants) == {"own", "outliers", "large", "signed", "signed_large", "ramp", "negative"}
+    assert set(VARIANTS) - set(preparation.variants) == {"signed_small", "zeros", "minus_inf", *NOT_FOR_PLAIN_FLOATS}
 
 
 def test_without_float64_it_says_so(evaluator):

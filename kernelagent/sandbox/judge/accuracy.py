@@ -198,7 +198,7 @@ def _allow_usual(
 
 
 def _allow_rounded_inputs(ties: Ties, found: Finding) -> None:
-    """Where a coarse type is allowed, so is one rounding of the inputs to it, however much a large mean magnifies it."""
+    """Where a coarse type is allowed, so is one rounding of the inputs to it, which a large mean magnifies."""
     if (moved := ties.with_rounded_inputs()) is not None:
         error = distance(moved, ties.truth, ordinary=found.ordinary)
         if error.worst < math.inf:
