@@ -72,7 +72,7 @@ def test_right_passes_and_wrong_does_not(evaluator, name):
 
 @pytest.mark.parametrize("inputs", ["torch.manual_seed(0) and torch.rand(40, 30)", "FIXED"])
 def test_inputs_that_never_change_cannot_be_remembered(evaluator, inputs):
-    fixed = task("return x.sin()", inputs, top="FIXED = torch.rand(40, 30)")
+    fixed = task("return x.sin()", inputs, top="FIXED = torch.rand(40, 30)\nSKIP_VARIANTS = ['all']")
     forward = """
         ext.touch()
         self.first = getattr(self, 'first', x.sin())
