@@ -41,8 +41,9 @@ class Trial:
             return self._placed(stop.outcome) if isinstance(stop.outcome, Ruling) else stop.outcome
         if self._data.description:
             verdict.message += f" It is also right {self._data.description}."
-        if not self._reference.has_float64:
-            verdict.notes.append("Compared with the reference itself, since float64 does not run or does not fit.")
+        if (truth := self._reference.truth_name) != "float64":
+            other = "the reference itself" if truth == "reference" else "the reference in float32"
+            verdict.notes.append(f"Compared with {other}, since float64 does not run or does not fit.")
         return Ruling(verdict=verdict, size=max(unlisted, key=_odd_values, default=None))
 
     def _check(self) -> list[Size]:
