@@ -192,7 +192,7 @@ class Checks:
         try:
             actual = self._call(inputs, like)
         except Stop as stop:
-            if isinstance(stop.outcome, Ruling) and self.variant != "own":
+            if isinstance(stop.outcome, Ruling) and VARIANTS[self.variant].edited:
                 verdict = stop.outcome.verdict
                 verdict.message = f"On {VARIANTS[self.variant].description}: {verdict.message}"
             raise
