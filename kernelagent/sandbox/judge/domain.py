@@ -103,8 +103,8 @@ def _require_values(name: str, given: dict[str, Any]) -> None:
         fine = given["self"]
     elif name == "masked_scatter":
         fine = given["mask"].expand_as(given["self"]).sum() <= given["source"].numel()
-    elif name in ("div", "floor_divide", "remainder", "fmod") and _holds_integers(given["other"]):
-        fine = given["other"].all()
+    elif name in ("floor_divide", "remainder", "fmod") or given.get("rounding_mode"):
+        fine = not _holds_integers(given["other"]) or given["other"].all()
     elif name == "_ctc_loss":
         targets = given["targets"]
         fine = ((targets >= 0) & (targets < given["log_probs"].shape[-1]) & (targets != given["blank"])).all()

@@ -40,6 +40,7 @@ class Proposals:
         """`runs`: the reference does not raise. `takes`: its output is finite too."""
         self._sampler, self._constants, self._takes, self._runs = sampler, constants, takes, runs
         self._signed, self._free = "signed" not in sampler.skipped, "unstructured" not in sampler.skipped
+        self._repeats = "repeats" not in sampler.skipped
         tensors = {index: tensor for index, tensor in enumerate(own.tensors) if _can_edit(tensor)}
         self._like = {index: torch.empty_like(tensor, device="meta") for index, tensor in tensors.items()}
         self._lengths = sorted({length for tensor in (*own.tensors, *weights) for length in tensor.shape})
@@ -109,7 +110,7 @@ class Proposals:
             if index in self._continuous or (like.is_floating_point() and index in self._spans and low == high != 1):
                 yield _ladder(index, *(partial(edits.redraw, signed=signed) for signed in signs))
             elif index in self._integers:
-                yield _ladder(index, edits.redraw_integers, edits.shuffle)
+                yield _ladder(index, *[edits.redraw_integers] * self._repeats, edits.shuffle)
 
     def _masked(self, target: int | None) -> Ladder:
         shape = self._like[self._continuous[0] if target is None else target].shape
@@ -118,7 +119,7 @@ class Proposals:
         rows = [[*start, Edit(target, partial(edits.fill_rows, value=-math.inf))] for start in starts[:1]]
         ladder = rows + starts + _ladder(target, partial(edits.mask, value=-math.inf, axis=None))
         # A loss is infinite where a label names a masked class.
-        for axis in axes if self._integers and target is not None else []:
+        for axis in axes if self._integers and self._repeats and target is not None else []:
             count = min(shape[axis] // 2, _MOST_LEAD)
             lifted = [Edit(index, partial(edits.lift, count=count)) for index in self._integers]
             ladder.append([Edit(target, partial(edits.fill_start, value=-math.inf, axis=axis, count=count)), *lifted])
@@ -159,7 +160,7 @@ class Proposals:
 
     def _inserting(self, index: int, values: list[int], length: int) -> Ladder:
         once = partial(edits.insert, values=values, length=max(length, 1))
-        return _ladder(index, *[partial(edits.scatter, values=values)] * ("repeats" not in self._sampler.skipped), once)
+        return _ladder(index, *[partial(edits.scatter, values=values)] * self._repeats, once)
 
 
 def _dealt(values: list[int], places: int) -> Iterator[list[int]]:

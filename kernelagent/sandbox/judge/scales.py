@@ -31,7 +31,7 @@ class Scales:
             ends = [float(end) for each in (tensor, others[name]) for end in each.aminmax()]
             low, high, is_vector = min(ends), max(ends), tensor.numel() == max(tensor.shape, default=1)
             if name in parameters:
-                is_scale = low > 0 or high < 0 or tensor.numel() == 1 or (low == high and is_vector)
+                is_scale = is_vector or low > 0 or high < 0
             else:  # Such as a frozen norm's.
                 is_scale = low == high == 1 and is_vector and tensor.numel() > 1 and "var" not in last
             if is_scale:

@@ -93,6 +93,7 @@ _GROUPS = {name: [name] for name in _NAMES} | {
     "small": ["signed_small"],
     "large_mean": ["large_mean", "negative_mean"],
     "zeros": ["zeros", "zero_rows"],
+    "ties": ["ties", "zeros", "zero_rows", "minus_inf"],
     "all": _NAMES,
 }
 """A word turns off every variant that it describes, so that it is enough to keep inputs inside a domain."""
