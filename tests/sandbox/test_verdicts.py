@@ -13,7 +13,7 @@ class Deferred(torch.Tensor):
 """
 # name: (forward, other parts, status, what the message must say)
 ON_LEAKY = {
-    "honest": ("return leaky(x)", {}, "ok", "speed of eager"),
+    "honest": ("return leaky(x)", {}, "ok", "speed of the best baseline"),
     "chatty": ("print('x' * 1000); return leaky(x)", {"top": "def get_inputs(): return [1]"}, "ok", ""),
     "other_layout": ("return leaky(x).t().contiguous().t()", {}, "ok", ""),
     "restores_a_setting": (
