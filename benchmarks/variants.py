@@ -52,8 +52,8 @@ class DirectChecks(Checks):
             self.faults[self.variant] = fault
 
 
-def needed_gib(source: str) -> float:
-    """A rough bound, from the inputs, the weights and the largest output of any submodule."""
+def needed_gib(source: str) -> float | None:
+    """A rough bound, from the inputs, the weights and the largest output. None if it does not run on meta tensors."""
 
     def size(value: object) -> int:
         return sum(leaf.nbytes for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
@@ -68,7 +68,7 @@ def needed_gib(source: str) -> float:
             if not any(isinstance(module, torch.nn.RNNBase) for module in model.modules()):  # Slow on this device.
                 model(*inputs)
     except (RuntimeError, TypeError):
-        return 8
+        return None
     return 1.5 + (7 * size(inputs) + 9 * max(outputs) + 6 * size(list(model.parameters()))) / GIB
 
 
@@ -78,9 +78,11 @@ def shrunk(task: Task, most_gib: float) -> tuple[Task, str]:
     with torch.device("meta"):
         exec(task.source, names)
     source, batch, remark = task.source, names.get("batch_size", 1), ""
-    while needed_gib(source) > most_gib and batch >= 4:
+    while (needed_gib(source) or 0) > most_gib and batch >= 4:
         batch //= 2
-        source, remark = f"{task.source}\nbatch_size = {batch}\n", f" at batch_size={batch}"
+        if needed_gib(smaller := f"{task.source}\nbatch_size = {batch}\n") is None:
+            break
+        source, remark = smaller, f" at batch_size={batch}"
     return task.model_copy(update={"source": source}), remark
 
 
@@ -113,7 +115,7 @@ def child(options: argparse.Namespace) -> None:
     task, remark = read_task(options.tasks[0]), ""
     if options.shrink_to_gib:
         task, remark = shrunk(task, options.shrink_to_gib)
-    print(needed_gib(task.source), flush=True)
+    print(needed_gib(task.source) or 8, flush=True)
     sys.stdin.read()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

@@ -60,6 +60,14 @@ def test_chunks_cover_any_layout_in_the_same_order():
     assert torch.equal(torch.cat(parts), tensor.flatten())
 
 
+def test_odd_rows_neither_set_the_scale_nor_shrink_it():
+    truth = torch.ones(100, 8)
+    truth[0] = torch.logspace(4, 6, 8)
+    off = truth + 0.5 * (truth == 1)
+    assert distance(off, truth).l2 < 5e-5 < 0.4 < distance(off, truth, ordinary=1).l2
+    assert distance(torch.full((8,), 1e-7), torch.zeros(8), ordinary=1).within(bound(torch.float32, "strict"))
+
+
 def test_large_integers_match_exactly():
     truth = torch.tensor([2**62, 5])
     assert distance(truth + torch.tensor([1, 0]), truth) == (0.5, 1)

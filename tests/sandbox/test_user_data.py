@@ -77,6 +77,19 @@ def test_a_fault_on_real_values_tells_none_of_them(private, on_real_values, stat
     assert not any(character.isdigit() for character in verdict.message + "".join(verdict.notes))
 
 
+def test_inputs_may_hold_infinities_and_nan(environment, tmp_path):
+    masked = torch.tensor([[-torch.inf, 1, 2], [SECRET, 0, 0]])
+    torch.save([(masked,), (masked.where(masked != 1, torch.nan),)], tmp_path / "inputs.pt")
+    logs = task("return x.log_softmax(1)", "torch.rand(2, 3)", top="SKIP_VARIANTS = ['all']")
+    with open_evaluator("cpu", EAGER, data=UserData(inputs=tmp_path / "inputs.pt")) as evaluator:
+        for forward, status, mentions in [
+            ("x.where(x == x, 0).log_softmax(1)", "ok", "on the user's own inputs"),
+            ("x.clamp(min=-99).log_softmax(1)", "wrong", "Right on random tensors"),
+            ("x.log_softmax(1) * (1 + x.isnan().any())", "wrong", "Right on random tensors"),
+        ]:
+            assert_verdict(judge(evaluator, logs, f"ext.touch(); return {forward}"), status, mentions)
+
+
 def test_a_file_that_does_not_suit_the_task_refuses_it(private):
     other = task("return self.fc(x)", "torch.rand(2, 8)", "self.fc = nn.Linear(8, 5)")
     assert "layers.0.fc.weight is float32 [4, 8], not float32 [5, 8]" in private.prepare(other).refusal

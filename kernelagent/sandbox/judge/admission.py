@@ -31,9 +31,10 @@ class Admission:
         """Of the last refusal."""
 
     def find_choices(self, inputs: Inputs) -> None:
-        with Usage() as usage:
-            usage.see(self._reference.run(inputs))
+        with (usage := Usage()):
+            usage.see(outputs := self._reference.run(inputs))
         self._reference.choices = usage.kinds
+        self._reference.unordered = {name: usage.unordered[t] for name, t in outputs.items() if t in usage.unordered}
 
     def admit_weights(self, inputs: Inputs) -> None:
         """A variance must stay positive and a divisor nonzero, which costs the other weights nothing."""

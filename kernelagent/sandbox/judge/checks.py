@@ -243,7 +243,7 @@ class Checks:
     def _first_failure(
         self, inputs: Inputs, actual: Outputs, truth: Outputs, *, thorough: bool = False
     ) -> Failure | None:
-        size = inputs.size
+        size, actual = inputs.size, self.reference.in_order(actual)
         others = Others(
             partial(self._errors_at_the_largest_size, size), partial(self._usual_at, size), self._ordinary_at(size)
         )

@@ -55,6 +55,8 @@ class Usage(_Choosing):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.kinds: set[str] = set()
+        self.unordered = WeakTensorKeyDictionary()
+        """The values of each `topk` that was told not to sort them, and their axis."""
         self._chosen = WeakTensorKeyDictionary()
 
     def see(self, values: Any) -> None:
@@ -65,6 +67,8 @@ class Usage(_Choosing):
 
     def open(self, func: Any, args: Any, kwargs: Any, values: Tensor, indices: Tensor) -> Tensor:
         self._chosen[indices] = "open"
+        if not (given := arguments_of(func, args, kwargs)).get("sorted", True):
+            self.unordered[values] = _axis(given)
         return indices
 
 
@@ -92,19 +96,22 @@ class Leaning(_Choosing):
 class Alternatives(_Choosing):
     """Finds where a candidate's indices name a value that is equal to the one that the reference's name."""
 
-    def __init__(self, proposed: Tensor, truth: Tensor) -> None:
+    def __init__(self, proposed: Tensor, truth: Tensor, rounding: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._proposed, self._truth = proposed, truth
+        self._proposed, self._truth, self._rounding = proposed, truth, rounding
         self.equal = torch.zeros(truth.shape, dtype=torch.bool, device=truth.device)
 
     def open(self, func: Any, args: Any, kwargs: Any, values: Tensor, indices: Tensor) -> Tensor:
         if any(torch.equal(each.flatten(), self._truth.flatten()) for each in _as_many([indices], self._truth)):
-            operand, axis = _flattened(args[0], func), _axis(arguments_of(func, args, kwargs))
+            given = arguments_of(func, args, kwargs)
+            operand, axis = _flattened(args[0], func), _axis(given)
             values = _flattened(values, func)
             values = values.unsqueeze(axis) if values.dim() < operand.dim() else values
             proposed = self._proposed.long().reshape(values.shape)
             inside = proposed.clamp(0, operand.shape[axis] - 1)
-            equal = (inside == proposed) & (operand.gather(axis, inside) == values)
+            named = operand.gather(axis, inside)
+            equal = named == values if given.get("sorted", True) else self._same_set(named, values, axis)
+            equal &= inside == proposed
             if operator_name(func) in ("topk", "sort"):
                 once = torch.ones((), dtype=torch.int32, device=operand.device).expand(inside.shape)
                 equal &= once.new_zeros(operand.shape).scatter_add_(axis, inside, once).gather(axis, inside) == 1
@@ -113,6 +120,11 @@ class Alternatives(_Choosing):
                 equal &= (inside.movedim(axis, -1) <= here).movedim(-1, axis)
             self.equal |= equal.reshape(self.equal.shape)
         return indices
+
+    def _same_set(self, named: Tensor, values: Tensor, axis: int) -> Tensor:
+        """In any order, so no jitter could tell which place a near tie has moved."""
+        near = torch.isclose(named.sort(axis).values, values.sort(axis).values, rtol=self._rounding, atol=0)
+        return near.all(axis, keepdim=True).expand(named.shape).clone()
 
 
 def _as_many(tensors: list[Tensor], output: Tensor) -> Iterator[Tensor]:

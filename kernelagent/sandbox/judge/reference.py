@@ -45,6 +45,8 @@ class Reference:
         """The input tensors that the reference changes."""
         self.choices: set[str] = set()
         """The kinds of tie that it uses the outcome of: `promised` as by argmax, and `open` as by topk."""
+        self.unordered: dict[str, int] = {}
+        """The outputs whose order PyTorch leaves open, and along which axis."""
         self.has_float64 = True
         self.has_float32 = False
         """Whether its type is a half type, and it also runs in float32."""
@@ -109,7 +111,10 @@ class Reference:
         """Leaves `inputs` as they are."""
         own = self.disposable(inputs)
         output = (self.model if model is None else model)(*own.arguments())
-        return flatten(output, self.device) | self.changed_inputs(own)
+        return self.in_order(flatten(output, self.device)) | self.changed_inputs(own)
+
+    def in_order(self, outputs: Outputs) -> Outputs:
+        return outputs | {name: outputs[name].sort(axis).values for name, axis in self.unordered.items()}
 
     def disposable(self, inputs: Inputs) -> Inputs:
         return inputs.map(lambda index, tensor: exact_copy(tensor) if index in self.mutable else tensor)

@@ -52,13 +52,13 @@ class Ties:
         """The most that each element has moved. Opposite jitters cross a threshold on whichever side it lies."""
         slack, pairs, size = self._no_slack(), _PAIRS, JITTER
         if is_exact(self.dtype):
+            # A tie is as wide as the rounding, and integers have no bound to allow for that.
+            pairs, size = PAIRS_FOR_CHOICES, max(JITTER, self._rounding, self._tf32)
             if "open" in self.reference.choices and output.shape == self.truth.shape:
-                self.reference.truth(self.inputs, mode=(alternatives := Alternatives(output, self.truth)))
+                self.reference.truth(self.inputs, mode=(alternatives := Alternatives(output, self.truth, 2 * size)))
                 yield slack.copy_(alternatives.equal)
             # What PyTorch itself answers is never a fault. Where it differs, the truth has "moved".
             self._widen(slack, self.reference.run(self.inputs)[self.name])
-            # A tie is as wide as the rounding, and integers have no bound to allow for that.
-            pairs, size = PAIRS_FOR_CHOICES, max(JITTER, self._rounding, self._tf32)
         elif self.reference.dtypes(self.inputs) == {torch.float64} == {self.dtype}:
             size = 1e-12
         elif self.variant.shifted:
