@@ -26,8 +26,10 @@ class Causes:
     def of_a_first_call(self, failure: Finding, actual: Outputs, homeless: list[str], seed: int, *, tight: bool) -> str:
         reference, output = self.reference, actual[failure.name]
         imprecise = diagnosis.low_precision(reference, failure, output) or ""
-        if failure.error.worst == float("inf") or tight:
+        if tight:
             return imprecise
+        if failure.error.worst == float("inf"):
+            return self._of_scales(seed) or imprecise
         if reference.settings.mode == "train":
             reference.reseed(seed)  # Its running statistics have moved since the candidate got them.
         if mode := diagnosis.other_mode(reference, self.inputs, failure.name, output):
@@ -42,11 +44,14 @@ class Causes:
                     f"It ignores {', '.join(ignored[:6])}. Weights are loaded after __init__ and are not at their "
                     "initial values, so read or pack them in forward."
                 )
-            if any(reference.scales.admitted.values()):
-                with reference.scales_unvaried(seed):
-                    if self.is_right(self.rerun(gather(reference.model))):
-                        return diagnosis.OF_SCALES
-        return imprecise
+        return self._of_scales(seed) or imprecise
+
+    def _of_scales(self, seed: int) -> str | None:
+        if any(self.reference.scales.admitted.values()):
+            with suppress(Stop), self.reference.scales_unvaried(seed):
+                if self.is_right(self.rerun(gather(self.reference.model))):
+                    return diagnosis.OF_SCALES
+        return None
 
     def of_a_new_size(self, before: Size) -> str:
         with suppress(Stop):
