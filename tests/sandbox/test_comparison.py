@@ -7,13 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernelagent.sandbox.judge.race import enough
 
 from kernelagent.sandbox import devices, sanitizer
 from kernelagent.sandbox.build.request import BuildRequest
 from kernelagent.sandbox.judge import estimates
 from kernelagent.sandbox.judge.comparison import Distance, bound, chunks, distance
 from kernelagent.sandbox.judge.estimates import Round
+from kernelagent.sandbox.judge.rounds import Goal, enough
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 types = st.sampled_from([torch.float32, torch.bfloat16, torch.float64])
@@ -134,11 +134,11 @@ def test_a_sanitizer_report_names_the_candidates_line():
 )
 def test_a_wide_interval_gets_more_time_on_a_gpu(scatter, used, on_gpu, ends):
     rounds = [Round({"eager": 1 + sign * scatter, "candidate": 1}, 0) for sign in (-1, 1) * 15]
-    assert enough(rounds, used, on_gpu=on_gpu) == ends
+    assert enough(rounds, Goal(20, 0.01), used, on_gpu=on_gpu) == ends
 
 
 @pytest.mark.parametrize(("scatter", "pairs", "ends"), [(0.009, 10, True), (0.011, 10, False), (0.001, 9, False)])
 def test_a_quick_timing_ends_at_an_interval_of_two_percent_but_not_before_twenty_rounds(scatter, pairs, ends):
     rounds = [Round({"eager": 1 + sign * scatter, "candidate": 1}, 0) for sign in (-1, 1) * pairs]
-    assert enough(rounds, 0.1, on_gpu=True, quick=True) == ends
-    assert not enough(rounds, 0.1, on_gpu=True)
+    assert enough(rounds, Goal(20, 0.02), 0.1, on_gpu=True) == ends
+    assert not enough(rounds, Goal(20, 0.01), 0.1, on_gpu=True)
