@@ -62,6 +62,9 @@ def test_only_a_newer_libstdcxx_is_taken_from_the_compiler(monkeypatch, version,
     monkeypatch.setenv("CXX", str(script("g++", f"echo {library}")))
     assert (toolchain.newer_runtime() == library) == preloaded
     if preloaded:
+        asking = "from kernelagent.sandbox.build.toolchain import newer_runtime; print(newer_runtime(), end='')"
+        as_advised = os.environ | {"LD_PRELOAD": str(library)}
+        assert subprocess.check_output([sys.executable, "-c", asking], env=as_advised, text=True) == str(library)
         with Warm() as warm, warm.spawn("kernelagent.sandbox.build.compiler:serve", Policy()) as child:
             maps = Path(f"/proc/{child.pid}/maps").read_text()
         assert {line.split()[-1] for line in maps.splitlines() if "libstdc++" in line} == {str(library)}

@@ -1,12 +1,10 @@
 """Finds the compilers, and the parts of torch that they need, without importing torch."""
 
-import ctypes
 import importlib.util
 import os
 import re
 import sys
 import sysconfig
-from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -120,10 +118,10 @@ def newer_runtime() -> Path | None:
     """The compiler's libstdc++, if it is newer than the one that this Python loads. What it builds then needs it."""
     if (cxx := _cxx()) is None:
         return None
-    with suppress(OSError):
-        ctypes.CDLL("libstdc++.so.6")
     own = Path(output(cxx, "-print-file-name=libstdc++.so.6").strip()).resolve()
-    loaded = Path("/proc/self/maps").read_text(errors="replace")
+    # In a new interpreter, since this one may have been given another, which the sandbox would not inherit.
+    asking = "import ctypes; ctypes.CDLL('libstdc++.so.6'); print(open('/proc/self/maps', 'rb').read())"
+    loaded = output(Path(sys.executable), "-ISc", asking)
     needed, present = (int(_match(r"libstdc\+\+\.so\.6\.0\.(\d+)", text) or 0) for text in (own.name, loaded))
     return own if needed > present else None
 
