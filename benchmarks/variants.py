@@ -3,6 +3,7 @@
 python benchmarks/variants.py KernelBench/level1/23_Softmax.py ... [--jobs 8] [--shrink-to-gib 9]
 
 Its own error is left out of the bounds. Nothing is timed, and the tasks run unconfined, each in a process of its own.
+The outcome TF32 means that it is refused, and passes once cuDNN may not use TF32.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from kernelagent.sandbox.harness import hardware
 from kernelagent.sandbox.harness.protocol import Job
 from kernelagent.sandbox.judge.checks import Checks
 from kernelagent.sandbox.judge.qualification import Qualification
-from kernelagent.sandbox.judge.reference import Reference
+from kernelagent.sandbox.judge.reference import Reference, tf32
 from kernelagent.sandbox.judge.refusal import Stop, Unfit
 from kernelagent.sandbox.judge.steps import Steps
 from kernelagent.sandbox.settings import JudgeSettings
@@ -86,6 +87,15 @@ def shrunk(task: Task, most_gib: float) -> tuple[Task, str]:
     return task.model_copy(update={"source": source}), remark
 
 
+def faults_of(qualification: Qualification, candidate: Callable, seed: int) -> dict[str, str]:
+    checks = DirectChecks(qualification, candidate, seed)
+    try:
+        checks.run()
+    except Stop as stop:
+        checks.faults["weights"] = stop.outcome.verdict.message
+    return checks.faults
+
+
 def examine(task: Task, options: argparse.Namespace) -> str:
     job = Job(task=task, settings=JudgeSettings(dtype=options.dtype, precision=options.precision), kind=options.device)
     device = hardware.start(job)
@@ -97,17 +107,22 @@ def examine(task: Task, options: argparse.Namespace) -> str:
         return f"UNFIT {error}"
     device.release()
     reference.reseed(options.seed)
-    checks = DirectChecks(qualification, torch.compile(reference.model, dynamic=False), options.seed)
-    try:
-        checks.run()
-    except Stop as stop:
-        checks.faults["weights"] = stop.outcome.verdict.message
+    compiled = torch.compile(reference.model, dynamic=False)
+
+    def without_tf32(*arguments: object) -> object:
+        with tf32(False):
+            return compiled(*arguments)
+
+    found = faults_of(qualification, compiled, options.seed)
+    outcome = "REFUSED" if found else "ok"
+    if found and options.device == "cuda" and not faults_of(qualification, without_tf32, options.seed):
+        outcome = "TF32"
     weights = [kind for kind, names in reference.scales.admitted.items() if names]
     told = [f"{len(facts.variants)} variants", *weights, f"truth {reference.truth_name}"] + [
         "TF32"
     ] * reference.uses_tf32
-    faults = [f"{name}: {fault}" for name, fault in checks.faults.items()]
-    return " | ".join([f"{'REFUSED' if faults else 'ok'} ({', '.join(told)})", *faults, *facts.notes])
+    faults = [f"{name}: {fault}" for name, fault in found.items()]
+    return " | ".join([f"{outcome} ({', '.join(told)})", *faults, *facts.notes])
 
 
 def child(options: argparse.Namespace) -> None:
@@ -175,7 +190,7 @@ def main() -> int:
     with ThreadPoolExecutor(options.jobs) as pool:
         outcomes = list(pool.map(Runner(options).run, options.tasks))
     print(", ".join(f"{outcomes.count(word)} {word}" for word in sorted(set(outcomes))))
-    return set(outcomes) != {"ok"}
+    return not set(outcomes) <= {"ok", "TF32"}
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from kernelagent.runs.exchange import Reply
 from kernelagent.runs.export.header import cautions
 from kernelagent.runs.export.rendering import render_module
 from kernelagent.runs.record import Attempt, Bench, Run
+from kernelagent.sandbox.build.toolchain import newer_runtime
 from kernelagent.sandbox.evaluator import Evaluator, Preparation, new_seed
 from kernelagent.sandbox.verdict import Verdict
 
@@ -70,6 +71,10 @@ def export(
         warnings.append(
             f"The search timed it as a replayed CUDA graph ({wording.milliseconds(recorded.graph_ms)}). The export "
             "cannot be captured in one, so its own figure is that of a plain call."
+        )
+    if runtime := newer_runtime():
+        warnings.append(
+            f"Your compiler's C++ library is newer than Python's. To use the export, set LD_PRELOAD={runtime}"
         )
     if here.machine.name != run.machine.name:
         warnings.append(f"The run was measured on {run.machine.name}, and the export checked on {here.machine.name}.")

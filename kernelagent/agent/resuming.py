@@ -13,6 +13,8 @@ def has_work(
     header = run.header
     if not header.stop or steering.start_from != header.steering.start_from:
         return True
+    if any(not attempt.judged for attempt in run.arrived):
+        return True
     if header.stop == "minutes":  # It may have been in a sweep, which needs no reply.
         return not is_out_of_time(run, budget)
     is_spent = bool(spent_budget(run, budget) or is_out_of_replies(run, files))

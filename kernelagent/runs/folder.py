@@ -16,6 +16,12 @@ MAX_FILE_BYTES = 64 << 20
 Model = TypeVar("Model", bound=BaseModel)
 
 
+class Damaged(UsageError):
+    def __init__(self, root: Path, name: str, cause: str) -> None:
+        super().__init__(f"{root}/{name} is damaged: {cause}. Restore it from a copy, or start a new run.")
+        self.name, self.cause = name, cause
+
+
 class Folder:
     def __init__(self, root: Path, migrations: Sequence[Callable[[dict[str, Any]], None]] = ()) -> None:
         """The `migrations` change each object of a JSON file as it is read."""
@@ -30,8 +36,8 @@ class Folder:
             raise self.damaged(name, "it is a link, or lies outside the folder")
         return path
 
-    def damaged(self, name: str, cause: str) -> UsageError:
-        return UsageError(f"{self.root}/{name} is damaged: {cause}. Restore it from a copy, or start a new run.")
+    def damaged(self, name: str, cause: str) -> Damaged:
+        return Damaged(self.root, name, cause)
 
     def names(self, name: str) -> list[str]:
         with self._reading(name):

@@ -5,13 +5,13 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from kernelagent.errors import MachineError, UsageError
 from kernelagent.runs.exchange import Reply, Request
-from kernelagent.runs.folder import Folder
+from kernelagent.runs.folder import Damaged, Folder
 from kernelagent.runs.migrations import since
 from kernelagent.runs.record import FORMAT, Attempt, Bench, Header, Plan, Run, Variant
 from kernelagent.sandbox.profiling.figures import Trace
@@ -88,10 +88,7 @@ def _read_attempt(folder: Folder, id: str, bench: int) -> Attempt | None:
     # Read from last written to first, so that a running search never seems to have skipped a file.
     attempt = Attempt(
         **plan.model_dump(),
-        variants=(folder.model(f"attempts/{id}/sweep-{bench}.json", _Sweep) or _Sweep()).variants,
-        trace=folder.model(f"attempts/{id}/trace-{bench}.json", Trace),
-        recheck=folder.model(f"attempts/{id}/recheck-{bench}.json", Verdict),
-        verdict=folder.model(f"attempts/{id}/verdict-{bench}.json", Verdict),
+        **_read_measurements(folder, id, bench),
         code=folder.text(f"attempts/{id}/candidate.py"),
         reply=folder.model(f"attempts/{id}/reply.json", Reply),
         request=folder.model(f"attempts/{id}/request.json", Request),
@@ -101,6 +98,20 @@ def _read_attempt(folder: Folder, id: str, bench: int) -> Attempt | None:
     if not attempt.asked or (attempt.verdict and attempt.verdict.status == "ok"):
         _needed(folder, f"attempts/{id}/candidate.py", attempt.code)
     return attempt
+
+
+def _read_measurements(folder: Folder, id: str, bench: int) -> dict[str, Any]:
+    """All of them can be taken again, so a damaged one does not block the run."""
+    try:
+        return {
+            "variants": (folder.model(f"attempts/{id}/sweep-{bench}.json", _Sweep) or _Sweep()).variants,
+            "trace": folder.model(f"attempts/{id}/trace-{bench}.json", Trace),
+            "recheck": folder.model(f"attempts/{id}/recheck-{bench}.json", Verdict),
+            "verdict": folder.model(f"attempts/{id}/verdict-{bench}.json", Verdict),
+        }
+    except Damaged as error:
+        message = f"{error.name} is damaged ({error.cause}), so `kernelagent resume` judges this attempt again."
+        return {"verdict": Verdict(candidate=id, status="harness_error", message=message)}
 
 
 def _needed(folder: Folder, name: str, content: T | None) -> T:
@@ -184,6 +195,9 @@ class Store:
         attempt.code = code
 
     def save_verdict(self, attempt: Attempt, verdict: Verdict) -> None:
+        if attempt.verdict and not attempt.judged:  # One of these may be the damaged one.
+            for kind in ("sweep", "trace", "recheck"):
+                self._folder.remove(f"attempts/{attempt.id}/{kind}-{self.run.header.bench}.json")
         attempt.verdict = self._save_judgement(attempt, "verdict", verdict)
         self.save_best()
 

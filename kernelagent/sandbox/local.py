@@ -117,7 +117,7 @@ class LocalEvaluator:
 
     def autotune(self, task: Task, *, wait: bool = True) -> Preparation:
         preparation, judge = self.prepare(task), self._judge(task)
-        if preparation.refusal or preparation.autotuned or self._settings.baseline != "best":
+        if preparation.refusal or preparation.autotuned or judge.job.settings.baseline != "best":
             return preparation
         if wait:
             self._autotune(judge)
@@ -168,9 +168,10 @@ class LocalEvaluator:
         order = Judge(seed=seed, quick=quick, rival=rival.verdict if rival else None)
         ruling = self._rule(judge, [builds, *rivals], order, on_stage)
         if ruling.doubtful or ruling.verdict.status == "harness_error":
-            # The draw itself may have taken the judge down, and the rival may have been in the way.
-            order.seed, order.rival = seed + (not ruling.doubtful), None
-            ruling = self._rule(judge, [builds], order, on_stage)
+            order.seed += not ruling.doubtful  # The draw itself may have taken the judge down.
+            if ruling.verdict.status != "rejected":  # The rival may have taken the room.
+                order.rival, rivals = None, []
+            ruling = self._rule(judge, [builds, *rivals], order, on_stage)
         if self._gpu and sanitizer.is_wanted(ruling.verdict, sanitize):
             on_stage("sanitizing")
             ruling.verdict = sanitizer.examine(self._tools(judge), self._builder.toolchain.sanitizer, builds, ruling)

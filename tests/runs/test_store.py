@@ -124,7 +124,6 @@ DAMAGE = {
     "outside the folder": lambda: edit_header(task="../../secret.py"),
     "lies outside": lambda: edit_header(helpers=["../run.json"]),
     "1.json is damaged: it is missing": lambda: (RUN / "benches/1.json").unlink(),
-    "verdict-1.json is damaged: status": lambda: (RUN / "attempts/001/verdict-1.json").write_text("{}"),
     "plan.json is damaged: it is missing": lambda: (RUN / "attempts/001/plan.json").unlink(),
     "reply.json is damaged: it is missing": lambda: (RUN / "attempts/001/reply.json").unlink(),
     "candidate.py is damaged: it is missing": lambda: (RUN / "attempts/001/candidate.py").unlink(),
@@ -143,6 +142,19 @@ def test_a_damaged_run_gives_its_cause(cause):
     DAMAGE[cause]()
     with pytest.raises(UsageError, match=cause):
         read_run(RUN)
+
+
+@pytest.mark.parametrize("kind", ["verdict", "recheck", "sweep", "trace"])
+@pytest.mark.parametrize("content", [b"{}{", b"\xff"])
+def test_a_damaged_measurement_is_named_and_taken_again(kind, content):
+    stored_run(RUN, 2.0, 3.0)
+    (RUN / f"attempts/002/{kind}-1.json").write_bytes(content)
+    with open_run(RUN) as store:
+        damaged = store.run.attempt("002")
+        assert store.run.best.id == "001" and not damaged.judged
+        assert f"attempts/002/{kind}-1.json is damaged" in damaged.result.message
+        store.save_verdict(damaged, verdict(4.0))
+    assert read_run(RUN).best.result.timing.speedup == 4.0
 
 
 @pytest.mark.parametrize("name", ["best.py", ".best.py.draft", LOCK])
@@ -170,7 +182,7 @@ def test_a_run_is_found_by_path_prefix_or_as_the_latest():
 def test_a_damaged_run_hides_no_other_and_is_not_passed_over():
     stored_run("runs/old", created=datetime(2020, 1, 1, tzinfo=UTC))
     (stored_run("runs/new").folder / "run.json").write_text("")
-    assert [type(run).__name__ for run in read_stored_runs().values()] == ["Run", "UsageError"]
+    assert [type(run).__name__ for run in read_stored_runs().values()] == ["Run", "Damaged"]
     assert find_run("latest").name == "new"
 
 

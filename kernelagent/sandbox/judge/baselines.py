@@ -147,8 +147,9 @@ class Baselines:
                     self.run(baseline, partial(self._compile, baseline, course))
                 self._require_eagers(self._inputs(course), self.run(baseline, partial(self._call, baseline, course)))
             times[number] = self._milliseconds(baseline, course)
-        for number, milliseconds in times.items():
-            self._listed[number].baselines_ms[baseline.name] = milliseconds
+        for number, milliseconds in times.items():  # Noise only ever adds to a time.
+            known = self._listed[number].baselines_ms
+            known[baseline.name] = min(milliseconds, known.get(baseline.name, milliseconds))
 
     def _compile(self, baseline: Baseline, course: Course) -> None:
         """With static shapes, so that each listed size gets kernels of its own."""

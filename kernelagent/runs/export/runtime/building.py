@@ -75,21 +75,19 @@ def _capability(device: torch.device) -> str:
 
 
 def find_cuda_home() -> str | None:
-    """The toolkit that the user named, or else the first that suits PyTorch, or else the first."""
+    """The toolkit that the user named, or else the first that suits PyTorch."""
     named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     programs = [shutil.which("nvcc"), *(home / "bin/nvcc" for home in [*_wheels(), Path("/usr/local/cuda")])]
-    found = []
     for nvcc in filter(None, [named and Path(named, "bin/nvcc"), *programs]):
         # nvcc is asked where it lives, since what is on the PATH may be a wrapper script.
         with contextlib.suppress(OSError):
             command = [str(nvcc), "--dryrun", "-E", "-x", "cu", os.devnull]
             said = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
             if here := re.search(r"#\$ _HERE_=(.+)", said):
-                found.append(str(Path(here[1]).resolve().parent))
                 major = str(torch.version.cuda).partition(".")[0]
                 if (named and nvcc == Path(named, "bin/nvcc")) or f"__CUDACC_VER_MAJOR__={major}" in said:
-                    return found[-1]
-    return found[0] if found else None
+                    return str(Path(here[1]).resolve().parent)
+    return None
 
 
 def cuda_variables(folder: Path, capability: str) -> dict[str, str]:
