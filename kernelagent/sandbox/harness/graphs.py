@@ -74,4 +74,4 @@ def _waiting_forbidden() -> Iterator[None]:
 def _cause(error: BaseException) -> str:
     if "synchronizing CUDA operation" in str(error):
         return "it waits for the device, as .item() or a copy to or from the host does"
-    return " ".join(explain(error).split())[-300:].rstrip(".")
+    return explain(error).rpartition(f"{type(error).__name__}: ")[2].partition("\n")[0][:300].rstrip(".") or "it raises"

@@ -45,6 +45,7 @@ class SharedLease:
 def compiling(lease: SharedLease) -> Iterator[None]:
     """On a GPU. The lease is held again at the end."""
     import triton  # type: ignore[import-untyped]
+    from torch._dynamo import callback_handler
     from torch._inductor.runtime.benchmarking import benchmarker
 
     compile_kernel, measure = triton.compile, benchmarker.benchmark_gpu
@@ -53,6 +54,11 @@ def compiling(lease: SharedLease) -> Iterator[None]:
         lease.give_up()
         return compile_kernel(*args, **kwargs)
 
+    def take_back(*_: object) -> None:
+        with lease.held():
+            pass
+
+    callback_handler.register_end_callback(take_back)  # Before the compiled code first runs.
     try:
         with (
             patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS=str(_COMPILE_THREADS)),
@@ -61,5 +67,5 @@ def compiling(lease: SharedLease) -> Iterator[None]:
         ):
             yield
     finally:
-        with lease.held():
-            pass
+        callback_handler.remove_end_callback(take_back)
+        take_back()

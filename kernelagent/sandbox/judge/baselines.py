@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -31,6 +32,8 @@ T = TypeVar("T")
 
 _FEWEST_CALLS = 16
 """That a verdict takes."""
+_SECONDS = 0.06
+"""For each baseline at each size. It only has to find the best, which every verdict times again."""
 _RECOMPILES = 8 * 2 * len(METHODS)
 """For each size. Past its limit, torch.compile would quietly run eager."""
 
@@ -190,13 +193,14 @@ class Baselines:
         model = self._replay(baseline, course) if baseline.graph else self.model(baseline)
 
         def median() -> float:
-            time_call = Caller(self._hardware).time
+            """Of the later half, since a device that has been idle takes some milliseconds to reach its clocks."""
+            time_call, deadline = Caller(self._hardware).time, time.monotonic() + _SECONDS
             times: list[int] = []
-            while len(times) < 3 or (len(times) < 25 and sum(times[1:]) < 1e8):
+            while len(times) < 3 or time.monotonic() < deadline:
                 times.append(
                     time_call(model, [] if baseline.graph else self._reference.disposable(inputs).arguments())[1]
                 )
-            return statistics.median(times[1:]) / 1e6
+            return statistics.median(times[len(times) // 2 :]) / 1e6
 
         return self.run(baseline, median)
 

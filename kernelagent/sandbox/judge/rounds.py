@@ -72,6 +72,8 @@ class Goal(NamedTuple):
     rounds: int
     interval: float
     """The width of the speed-up's 95% interval, relative to the speed-up."""
+    checked: int = 0
+    """Rounds of the candidate alone, which only check it, make up this number."""
 
 
 @dataclass
@@ -139,16 +141,21 @@ class Rounds:
         defendant, began = lineup.candidate.defendant, time.monotonic()
         # A mean over several sizes is steadier than each, so each needs less time.
         seconds = (SECONDS_ON_A_GPU if self._on_gpu else SECONDS_ON_A_CPU) / math.sqrt(len(self._dossier.courses))
-        while True:
+        is_measured = False
+        for number in itertools.count(1):
             seconds_before = defendant.seconds_left
-            rounds.append(self.one(lineup))
+            if is_measured:
+                self.one(Lineup(lineup.candidate))
+            else:
+                rounds.append(self.one(lineup))
+                is_measured = enough(rounds, goal, (time.monotonic() - began) / seconds, on_gpu=self._on_gpu)
             out_of_time = defendant.seconds_left < 4 * (seconds_before - defendant.seconds_left)
-            used = (time.monotonic() - began) / seconds
-            if enough(rounds, goal, used, on_gpu=self._on_gpu) or (out_of_time and len(rounds) >= FEWEST_ROUNDS):
-                return rounds
-            if len(rounds) % _SURPRISE_EVERY == 0:
+            if (is_measured and number >= goal.checked) or (out_of_time and number >= FEWEST_ROUNDS):
+                break
+            if number % _SURPRISE_EVERY == 0:
                 # Another kind of input, checked but not counted, so that timed calls cannot be told apart.
                 self.one(Lineup(lineup.candidate), self._chance.choice(self._dossier.preparation.variants))
+        return rounds
 
     def one(self, lineup: Lineup, variant: str | None = None) -> Round:
         """A round in which the candidate's outputs are checked."""

@@ -22,7 +22,7 @@ from kernelagent.sandbox.judge.rounds import Contender, Goal, Lineup, Rounds
 _FULL = Goal(rounds=20, interval=0.01)
 _QUICK = Goal(rounds=20, interval=0.02)
 """Enough to rank the candidates of a search. Its winner is measured again in full."""
-_QUICK_CALLS, _QUICK_REPLAYS = Goal(rounds=20, interval=math.inf), Goal(rounds=8, interval=0.02)
+_QUICK_CALLS, _QUICK_REPLAYS = Goal(rounds=8, interval=math.inf, checked=20), Goal(rounds=8, interval=0.02)
 """Where replays follow the calls, it is those that rank, and they scatter far less."""
 _CLEARLY_SLOWER = 1.1
 _SIGNED_PROBES = 3

@@ -86,7 +86,7 @@ class Trial:
             outcome = error.outcome if isinstance(error, Stop) else Ruling(verdict=_NO_ROOM)
             if isinstance(outcome, NeedsBuild) or not self._is_captured:
                 raise
-            outcome.no_replay = " ".join(outcome.verdict.message.split())[-300:].rstrip(".") or "its process crashes"
+            outcome.no_replay = outcome.verdict.message.rpartition("\n")[2][-300:].rstrip(".") or "its process crashes"
             raise Stop(outcome) from None
         self._checks.size = None
         if self._is_captured and self._data.description:

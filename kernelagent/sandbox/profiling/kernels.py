@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,13 +34,19 @@ def serve(channel: Channel) -> None:
         channel.send(NeedsBuild(requests={key: request}))
         os._exit(0)
 
-    begin(channel)
+    begin(channel, _warm_up_the_compiler)
     order = channel.receive(Tracing)
     Extensions(order.assignment.builds, ask_for, lambda: True)
     try:
         channel.send(_trace(order))
     except Exception as error:  # noqa: BLE001 - the candidate's code, or a profiler that this machine does not allow
         channel.send(Failed(status="runtime_error", message=explain(error)))
+
+
+def _warm_up_the_compiler() -> None:
+    """Its first use takes seconds, whatever it compiles. One tiny kernel disturbs no measurement."""
+    with suppress(RuntimeError):
+        torch.compile(lambda x: x + 1)(torch.ones(1, device="cuda"))
 
 
 def _trace(order: Tracing) -> Traced:
