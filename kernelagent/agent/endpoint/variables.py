@@ -72,6 +72,8 @@ def _is_unreadable(binding: Binding) -> bool:
     """Were such a line passed over, and meant to name the URL, the request would go to the default one."""
     if binding.key is None:
         return binding.error
+    if any(f"{name}=" in (binding.value or "") for name in _NAMES):  # Two lines have run together.
+        return True
     if binding.key.upper() in _NAMES:
         return binding.key not in _NAMES or binding.value is None
     return not re.fullmatch(r"[\w.-]+", binding.key)

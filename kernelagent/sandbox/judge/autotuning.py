@@ -45,7 +45,7 @@ class SharedLease:
 def compiling(lease: SharedLease) -> Iterator[None]:
     """On a GPU. The lease is held again at the end."""
     import triton  # type: ignore[import-untyped]
-    from torch._dynamo import callback_handler
+    from torch._dynamo.callback import callback_handler
     from torch._inductor.runtime.benchmarking import benchmarker
 
     compile_kernel, measure = triton.compile, benchmarker.benchmark_gpu
