@@ -15,8 +15,8 @@ from pathlib import Path
 
 from workloads import extension
 
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks.files import read_task
 
 HERE = Path(__file__).parent

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from batch_workloads import command, require_all_ok, tiny_reply, write_replies, write_tiny_tasks
 
-from kernelagent.sandbox.confinement.watchdog import children
-from kernelagent.sandbox.devices import choose
+from kernelagent.sandbox.devices.gpus import choose
+from kernelagent.sandbox.isolation.confinement.watchdog import children
 
 
 def family(pid: int) -> list[int]:

@@ -17,10 +17,10 @@ from verdict_time import baseline_seconds
 from workloads import epilogue_candidate, matmul_task
 
 from kernelagent.runs.store import read_run
+from kernelagent.sandbox.devices.opening import open_evaluator
 from kernelagent.sandbox.evaluator import new_seed
-from kernelagent.sandbox.opening import open_evaluator
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.tasks.task import Task
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
 
 
 def new_candidate(kind: str, task: str) -> str:

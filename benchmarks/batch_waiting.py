@@ -21,8 +21,8 @@ from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author, Target
 from kernelagent.runs.batch.record import Limits
 from kernelagent.runs.exchange import EndpointSettings
-from kernelagent.sandbox.opening import open_evaluator
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.devices.opening import open_evaluator
+from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks.discovery import find_tasks
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -87,7 +87,7 @@ def endpoint(kind: str, seconds: float, refused: float, answers: Counter) -> Scr
 
 def timed(label: str, tasks: Path, author: Author, evaluator: Clocked, attempts: int) -> float:
     found, limits, start = find_tasks([tasks]), Limits(attempts=attempts), time.monotonic()
-    with patch("kernelagent.sandbox.opening.open_evaluator", lambda *_, **__: nullcontext(evaluator)):
+    with patch("kernelagent.sandbox.devices.opening.open_evaluator", lambda *_, **__: nullcontext(evaluator)):
         result = optimize_batch(found, SETTINGS, Target(), author, limits, tasks.with_name(label), Observer())
     seconds = time.monotonic() - start
     require_all_ok(result.model_dump(), attempts)

@@ -14,13 +14,13 @@ import threading
 from pathlib import Path
 
 from kernelagent.agent.evaluators import evaluator_for
-from kernelagent.agent.export import export
 from kernelagent.agent.options import Target
+from kernelagent.export.rendering import render_module
+from kernelagent.export.writing import export
 from kernelagent.runs.catalog import find_run
-from kernelagent.runs.export.rendering import render_module
 from kernelagent.runs.store import read_run
-from kernelagent.sandbox import devices
-from kernelagent.sandbox.lease import lease
+from kernelagent.sandbox.devices import gpus as devices
+from kernelagent.sandbox.devices.lease import lease
 
 ALLOWED_LOSS = 0.05
 

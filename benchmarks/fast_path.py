@@ -24,11 +24,11 @@ from pydantic import BaseModel
 from kernelagent.errors import KernelAgentError
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built
-from kernelagent.sandbox.confinement.policy import Policy
-from kernelagent.sandbox.devices import list_gpus
-from kernelagent.sandbox.processes.channel import Channel, ChannelClosed
-from kernelagent.sandbox.processes.warm import Warm
-from kernelagent.sandbox.settings import cache_folder
+from kernelagent.sandbox.devices.gpus import list_gpus
+from kernelagent.sandbox.isolation.confinement.policy import Policy
+from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
+from kernelagent.sandbox.isolation.processes.warm import Warm
+from kernelagent.schema.settings import cache_folder
 
 CASES = Path(__file__).parents[1] / "tests" / "building" / "cases"
 

@@ -18,8 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from unittest.mock import Mock
 
-from kernelagent.sandbox import devices
-from kernelagent.sandbox.lease import lease
+from kernelagent.sandbox.devices import gpus as devices
+from kernelagent.sandbox.devices.lease import lease
 from kernelagent.tasks.kernelbench import pair
 
 

@@ -12,12 +12,12 @@ from pathlib import Path
 import pynvml
 from workloads import extension
 
-from kernelagent.sandbox import devices
-from kernelagent.sandbox.confinement.watchdog import children
+from kernelagent.sandbox.devices import gpus as devices
+from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.evaluator import new_seed
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.tasks.task import Task
+from kernelagent.sandbox.isolation.confinement.watchdog import children
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
 
 MIB = 1 << 20
 TASK = """

@@ -14,8 +14,8 @@ from statistics import geometric_mean
 from kernelagent.runs.batch.store import has_run, read_batch, run_folder
 from kernelagent.runs.record import Run
 from kernelagent.runs.store import read_run
-from kernelagent.sandbox.profiling.floor import share_of_floor
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.floor import share_of_floor
+from kernelagent.schema.verdict import Verdict
 
 
 def runs_of(path: Path) -> dict[str, Run | None]:

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from workloads import matmul_task, same_work_candidate
 
+from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.evaluator import new_seed
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.tasks.task import Task
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
 
 SHORT_TASK = """
 import torch

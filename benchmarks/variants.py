@@ -23,14 +23,14 @@ from torch.utils._pytree import tree_leaves
 
 from kernelagent.sandbox.harness import hardware
 from kernelagent.sandbox.harness.protocol import Job
-from kernelagent.sandbox.judge.checks import Checks
-from kernelagent.sandbox.judge.qualification import Qualification
-from kernelagent.sandbox.judge.reference import Reference, tf32
+from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.qualify.qualification import Qualification
+from kernelagent.sandbox.judge.qualify.steps import Steps
+from kernelagent.sandbox.judge.reference.reference import Reference, tf32
 from kernelagent.sandbox.judge.refusal import Stop, Unfit
-from kernelagent.sandbox.judge.steps import Steps
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
 from kernelagent.tasks.files import read_task
-from kernelagent.tasks.task import Task
 
 GIB = 1 << 30
 
@@ -40,11 +40,11 @@ class DirectChecks(Checks):
 
     def __init__(self, qualification: Qualification, candidate: Callable, seed: int) -> None:
         nobody = SimpleNamespace(load=lambda _: [], renew=lambda: None)
-        super().__init__(qualification.reference, qualification.dossier, qualification.hardware, None, nobody, seed)
+        super().__init__(qualification.reference, qualification.qualified, qualification.hardware, None, nobody, seed)
         self.candidate, self.faults = candidate, {}
 
     def _call(self, inputs, like):
-        if self.dossier.tight:
+        if self.qualified.tight:
             self.hardware.release()
         return self.reference.run(inputs, self.candidate)
 

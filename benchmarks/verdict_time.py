@@ -16,11 +16,11 @@ from pathlib import Path
 
 from workloads import epilogue_candidate, matmul_task
 
-from kernelagent.sandbox.build.toolchain import find_toolchain
+from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.evaluator import Rival, new_seed
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.tasks.task import Task
+from kernelagent.sandbox.toolchain import find_toolchain
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
 
 BASELINE = """
 import sys, torch, task, candidate

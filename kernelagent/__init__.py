@@ -7,8 +7,8 @@ __all__ = ["KernelAgentError", "Result", "Verdict", "capture", "check", "hotspot
 
 if TYPE_CHECKING:
     from kernelagent.api import KernelAgentError, Result, Verdict, check, optimize
-    from kernelagent.capturing.capture import capture
-    from kernelagent.capturing.hotspots import hotspots
+    from kernelagent.models.capture import capture
+    from kernelagent.models.hotspots import hotspots
 else:
 
     def __getattr__(name: str) -> object:
@@ -17,7 +17,7 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import importlib
 
-        home = f"capturing.{name}" if name in ("capture", "hotspots") else "api"
+        home = f"models.{name}" if name in ("capture", "hotspots") else "api"
         return getattr(importlib.import_module(f"kernelagent.{home}"), name)
 
     def __dir__() -> list[str]:

@@ -22,9 +22,9 @@ from kernelagent.runs import wording
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.record import Attempt, Budget, Run
 from kernelagent.runs.result import Result, result_of
-from kernelagent.sandbox.baselines import Level
-from kernelagent.sandbox.settings import Dtype, JudgeSettings, Mode, Precision
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.baselines import Level
+from kernelagent.schema.settings import Dtype, JudgeSettings, Mode, Precision
+from kernelagent.schema.verdict import Verdict
 
 __all__ = ["KernelAgentError", "Result", "Verdict", "check", "optimize"]
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelagent.sandbox.devices import list_gpus
-from kernelagent.sandbox.processes.warm import Warm
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.devices.gpus import list_gpus
+from kernelagent.sandbox.isolation.processes.warm import Warm
+from kernelagent.schema.settings import JudgeSettings
 
 
 def pytest_collection_modifyitems(items):
@@ -49,7 +49,7 @@ def warm(environment):
 
 @pytest.fixture(scope="session")
 def evaluator(environment):
-    from kernelagent.sandbox.local import LocalEvaluator
+    from kernelagent.sandbox.devices.local import LocalEvaluator
 
     with LocalEvaluator("cpu", JudgeSettings(baseline="eager")) as evaluator:
         yield evaluator

@@ -6,12 +6,12 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
-from kernelagent.runs.export.rendering import render_module
+from kernelagent.export.rendering import render_module
 from kernelagent.runs.record import Attempt, Bench, Budget, Header, Run
-from kernelagent.sandbox.evaluator import Machine, Preparation, Value
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.sandbox.verdict import Accuracy, Timing, Verdict
-from kernelagent.tasks.task import Task
+from kernelagent.schema.preparation import Machine, Preparation, Value
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import Accuracy, Timing, Verdict
 
 TASK = Task(
     filename="scaled.py",

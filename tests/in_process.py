@@ -27,7 +27,7 @@ class Lent:
 
     def __init__(self, evaluator, monkeypatch):
         self.evaluator, self.opened, self.prepared = evaluator, [], set()
-        monkeypatch.setattr("kernelagent.sandbox.opening.open_evaluator", self._open)
+        monkeypatch.setattr("kernelagent.sandbox.devices.opening.open_evaluator", self._open)
 
     def __getattr__(self, name):
         return getattr(self.evaluator, name)

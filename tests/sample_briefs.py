@@ -1,11 +1,11 @@
 """Briefs with made-up profiles, for the prompts' tests."""
 
 from kernelagent.prompts.prompt import Brief, Tried, prompts_for
-from kernelagent.sandbox.evaluator import Machine, Preparation, Value
-from kernelagent.sandbox.profiling.figures import Floor, Operator, Profile, Rates
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.sandbox.verdict import Speedup, Timing, Verdict
-from kernelagent.tasks.task import Task
+from kernelagent.schema.preparation import Machine, Preparation, Value
+from kernelagent.schema.profile import Floor, Operator, Profile, Rates
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import Speedup, Timing, Verdict
 
 GPU = Machine(
     kind="cuda", name="A GPU", memory_bytes=80 << 30, cores=132, capability="9.0", torch="2.11", cuda="13.0", python="3"

@@ -9,11 +9,11 @@ from pathlib import Path
 from kernelagent.runs.exchange import Message, Reply, Request, Usage
 from kernelagent.runs.record import Bench, Budget, Header, Plan
 from kernelagent.runs.store import create_run, read_run
-from kernelagent.sandbox.evaluator import Machine, Preparation, Value
-from kernelagent.sandbox.profiling.figures import Floor, Profile, Rates, Trace
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.sandbox.verdict import Speedup, Timing, Verdict
-from kernelagent.tasks.task import Task
+from kernelagent.schema.preparation import Machine, Preparation, Value
+from kernelagent.schema.profile import Floor, Profile, Rates, Trace
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import Speedup, Timing, Verdict
 
 TASK = Task(
     filename="triple.py",

@@ -3,7 +3,7 @@
 import textwrap
 
 from kernelagent.sandbox.evaluator import new_seed
-from kernelagent.tasks.task import Task
+from kernelagent.schema.task import Task
 
 HEADER = "import os, threading, time\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
 

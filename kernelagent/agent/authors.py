@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kernelagent.agent.endpoint.accounting import price_known
-from kernelagent.agent.endpoint.context import check_fits
-from kernelagent.agent.endpoint.settings import Connection, resolve, resolve_offline
-from kernelagent.agent.llm import LLM, OutOfReplies, Pending
+from kernelagent.agent.llm.endpoint.accounting import price_known
+from kernelagent.agent.llm.endpoint.context import check_fits
+from kernelagent.agent.llm.endpoint.settings import Connection, resolve, resolve_offline
+from kernelagent.agent.llm.interface import LLM, OutOfReplies, Pending
+from kernelagent.agent.llm.offline.inbox import Inbox
+from kernelagent.agent.llm.offline.results import holds_results
+from kernelagent.agent.llm.stored_replies import StoredReplies
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.offline.inbox import Inbox
-from kernelagent.agent.offline.results import holds_results
 from kernelagent.agent.options import Author
-from kernelagent.agent.stored_replies import StoredReplies
 from kernelagent.errors import UsageError
 from kernelagent.runs.exchange import EndpointSettings, Reply, Request
 from kernelagent.runs.record import Budget
@@ -65,7 +65,7 @@ def open_llm(
         yield StoredReplies(author.replies), stored
     else:
         connection = _priced(resolve(author.endpoint, stored), budget)
-        from kernelagent.agent.endpoint.client import Endpoint  # The openai package is slow to import.
+        from kernelagent.agent.llm.endpoint.client import Endpoint  # The openai package is slow to import.
 
         with Endpoint(connection, on_text=observer.writing, on_retry=observer.note, patient=patient) as endpoint:
             yield endpoint, connection.settings

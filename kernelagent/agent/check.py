@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kernelagent.agent.baselines import autotune
 from kernelagent.agent.evaluators import open_evaluator, prepare
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Target
+from kernelagent.agent.search.baselines import autotune
 from kernelagent.sandbox.evaluator import new_seed
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.verdict import Verdict
 from kernelagent.tasks.files import read_source, read_task
 
 

@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
+from kernelagent.agent.llm.stored_replies import StoredReplies
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.optimize import optimize
 from kernelagent.agent.options import Author, Target
-from kernelagent.agent.stored_replies import StoredReplies
 from kernelagent.errors import UsageError
 from kernelagent.runs.record import Budget, Run
-from kernelagent.sandbox.devices import choose
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.devices.gpus import choose
+from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks import bundled
 
 FOLDER = Path("kernelagent-demo")

@@ -7,16 +7,16 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from kernelagent.agent.endpoint.settings import resolve
 from kernelagent.agent.guard import try_known_good
+from kernelagent.agent.llm.endpoint.settings import resolve
 from kernelagent.agent.observer import Observer
 from kernelagent.errors import KernelAgentError
 from kernelagent.runs.exchange import EndpointSettings
-from kernelagent.sandbox import known_good, opening
-from kernelagent.sandbox.build.toolchain import find_toolchain, newer_runtime
-from kernelagent.sandbox.confinement.layers import probe, require_all
-from kernelagent.sandbox.devices import choose, counters_are_restricted, list_gpus
-from kernelagent.sandbox.settings import cache_folder
+from kernelagent.sandbox.devices import known_good, opening
+from kernelagent.sandbox.devices.gpus import choose, counters_are_restricted, list_gpus
+from kernelagent.sandbox.isolation.confinement.layers import probe, require_all
+from kernelagent.sandbox.toolchain import find_toolchain, newer_runtime
+from kernelagent.schema.settings import cache_folder
 
 
 class Finding(BaseModel):

@@ -4,18 +4,18 @@ import tempfile
 from pathlib import Path
 
 from kernelagent.agent.authors import Offline
-from kernelagent.agent.endpoint.settings import resolve_offline
 from kernelagent.agent.evaluators import open_evaluator, prepare
+from kernelagent.agent.llm.endpoint.settings import resolve_offline
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.optimize import new_header
 from kernelagent.agent.options import Author, Target
-from kernelagent.agent.search import search
+from kernelagent.agent.search.loop import search
 from kernelagent.runs.exchange import Request
 from kernelagent.runs.record import Budget, Steering
 from kernelagent.runs.result import Findings, result_of
 from kernelagent.runs.store import create_run
-from kernelagent.sandbox.evaluator import Preparation
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.schema.preparation import Preparation
+from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks.files import read_task
 
 

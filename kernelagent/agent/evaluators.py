@@ -9,11 +9,11 @@ from kernelagent.agent.options import Target
 from kernelagent.errors import KernelAgentError, TaskError, UsageError
 from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.record import Bench, Run
-from kernelagent.sandbox import opening
-from kernelagent.sandbox.devices import list_gpus, why_unusable
+from kernelagent.sandbox.devices import opening
+from kernelagent.sandbox.devices.gpus import list_gpus, why_unusable
 from kernelagent.sandbox.evaluator import Evaluator
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.tasks.task import Task
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
 
 
 class Refused(TaskError):

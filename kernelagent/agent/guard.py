@@ -7,9 +7,9 @@ from functools import partial
 
 from kernelagent.agent.observer import Observer
 from kernelagent.errors import MachineError
-from kernelagent.sandbox import known_good
+from kernelagent.sandbox.devices import known_good
 from kernelagent.sandbox.evaluator import Evaluator, new_seed
-from kernelagent.tasks.task import Task
+from kernelagent.schema.task import Task
 
 _COMPILERS = {
     "cpu": "Set CXX to a g++ that has OpenMP and suits this torch.",

@@ -9,13 +9,13 @@ from kernelagent.agent.authors import NoReplies, open_inbox, open_llm
 from kernelagent.agent.batch.requests import write_run_requests
 from kernelagent.agent.evaluators import evaluator_for, open_evaluator, prepare
 from kernelagent.agent.guard import guarding
-from kernelagent.agent.llm import LLM
+from kernelagent.agent.llm.interface import LLM
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author, Target, updated
-from kernelagent.agent.resuming import has_work, note_if_late, settle_on
-from kernelagent.agent.search import search
+from kernelagent.agent.search.loop import search
+from kernelagent.agent.search.resuming import has_work, note_if_late, settle_on
+from kernelagent.agent.search.strategy import spent_budget
 from kernelagent.agent.steering import combined
-from kernelagent.agent.strategy import spent_budget
 from kernelagent.errors import KernelAgentError, UsageError
 from kernelagent.runs import wording
 from kernelagent.runs.catalog import enlist, new_folder
@@ -23,9 +23,9 @@ from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.record import Bench, Budget, Header, Run, Steering
 from kernelagent.runs.store import Store, create_run, open_run, require_vacant
 from kernelagent.sandbox.evaluator import Evaluator
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
 from kernelagent.tasks.files import read_task
-from kernelagent.tasks.task import Task
 
 UNSTEERED = Steering()
 

@@ -7,8 +7,8 @@ from pydantic import BaseModel, ValidationError
 
 from kernelagent.errors import UsageError
 from kernelagent.runs.exchange import EndpointSettings, public_url
-from kernelagent.sandbox.evaluator import Preparation
-from kernelagent.sandbox.settings import UserData
+from kernelagent.schema.preparation import Preparation
+from kernelagent.schema.settings import UserData
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from kernelagent.agent.baselines import autotune
 from kernelagent.agent.evaluators import evaluator_for, prepare
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Target
-from kernelagent.agent.sameness import fingerprint
+from kernelagent.agent.search.baselines import autotune
+from kernelagent.agent.search.fingerprint import fingerprint
 from kernelagent.errors import UsageError
 from kernelagent.prompts.reply import read_reply
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.result import Replay, result_of
 from kernelagent.runs.store import read_run
 from kernelagent.sandbox.evaluator import Evaluator, new_seed
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.verdict import Verdict
 
 
 def replay(path: Path, target: Target, observer: Observer, *, only_best: bool, new_seeds: bool) -> Replay:

@@ -13,11 +13,11 @@ from kernelagent.errors import MachineError, TaskError
 
 if TYPE_CHECKING:
     from kernelagent.agent.options import Author, Target
+    from kernelagent.cli.terminal.progress import Progress
     from kernelagent.runs.batch.record import Limits
     from kernelagent.runs.batch.result import BatchResult, TaskResult
     from kernelagent.runs.record import Steering
-    from kernelagent.sandbox.settings import JudgeSettings
-    from kernelagent.terminal.progress import Progress
+    from kernelagent.schema.settings import JudgeSettings
 
 Patterns = list[str] | None
 
@@ -67,7 +67,7 @@ def resume(path: Path, target: "Target", author: "Author", limits: "Limits", mor
 def check(tasks: Path, candidates: list[Path], settings: "JudgeSettings", target: "Target", json: bool) -> NoReturn:
     with working(json) as progress:
         from kernelagent.agent.batch.check import check_folders
-        from kernelagent.terminal import batch_views
+        from kernelagent.cli.terminal import batch_views
 
         results = check_folders(tasks, candidates, settings, target, progress, progress.checked)
     batch_views.tasks(progress.screen, results)
@@ -81,7 +81,7 @@ def check(tasks: Path, candidates: list[Path], settings: "JudgeSettings", target
 def replay(path: Path, target: "Target", json: bool, *, only_best: bool, new_seeds: bool) -> NoReturn:
     with working(json) as progress:
         from kernelagent.agent.batch.replay import replay_batch
-        from kernelagent.terminal import batch_views, screen
+        from kernelagent.cli.terminal import batch_views, screen
 
         replayed = replay_batch(path, target, progress, only_best=only_best, new_seeds=new_seeds)
     batch_views.replay(progress.screen, replayed)
@@ -96,7 +96,7 @@ def export(
 ) -> NoReturn:
     with working(json) as progress:
         from kernelagent.agent.batch.export import export_batch
-        from kernelagent.terminal import batch_views, screen
+        from kernelagent.cli.terminal import batch_views, screen
 
         exported = export_batch(path, output, target, progress, format=format, force=force)
     batch_views.exported(progress.screen, exported)
@@ -106,8 +106,8 @@ def export(
 
 
 def _conclude(result: "BatchResult", target: "Target", author: "Author", progress: "Progress", json: bool) -> NoReturn:
+    from kernelagent.cli.terminal import batch_views, screen
     from kernelagent.runs.batch.store import read_batch
-    from kernelagent.terminal import batch_views, screen
 
     batch_views.summary(progress.screen, result, read_batch(result.run).manifest.endpoint, target, author)
     if json:

@@ -11,9 +11,9 @@ from kernelagent.errors import KernelAgentError, MachineError
 
 if TYPE_CHECKING:
     from kernelagent.agent.options import Author, Target
+    from kernelagent.cli.terminal.progress import Progress
     from kernelagent.runs.record import Run
-    from kernelagent.sandbox.verdict import Verdict
-    from kernelagent.terminal.progress import Progress
+    from kernelagent.schema.verdict import Verdict
 
 WAITING = 3
 INTERRUPTED = 130
@@ -53,10 +53,10 @@ def working(json: bool) -> Iterator["Progress"]:
     # `ending` is needed in here too, or typer would take a Ctrl-C before its note is shown.
     with ending():
         require_linux()
+        from kernelagent.cli.terminal.progress import Progress
+        from kernelagent.cli.terminal.screen import print_json
         from kernelagent.runs.batch.result import batch_result
         from kernelagent.runs.result import result_of
-        from kernelagent.terminal.progress import Progress
-        from kernelagent.terminal.screen import print_json
 
         progress = Progress(json=json)
         try:
@@ -72,8 +72,8 @@ def working(json: bool) -> Iterator["Progress"]:
 
 def conclude(run: "Run", target: "Target", author: "Author", progress: "Progress", json: bool) -> int:
     """Prints how a search ended, and gives its exit status."""
+    from kernelagent.cli.terminal import screen, views
     from kernelagent.runs.result import result_of
-    from kernelagent.terminal import screen, views
 
     views.summary(progress.screen, run, target, author)
     if json:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kernelagent.agent.options import Author, Target
     from kernelagent.runs.batch.record import Limits
     from kernelagent.runs.record import Budget, Steering
-    from kernelagent.sandbox.settings import JudgeSettings
+    from kernelagent.schema.settings import JudgeSettings
 
 
 def expanded(command: Callable[..., None]) -> Callable[..., None]:
@@ -114,7 +114,7 @@ class Judging:
 
     def settings(self, baseline: str = "best") -> "JudgeSettings":
         from kernelagent.agent.options import checked
-        from kernelagent.sandbox.settings import JudgeSettings
+        from kernelagent.schema.settings import JudgeSettings
 
         return checked(JudgeSettings, **asdict(self) | {"baseline": self.baseline or baseline})
 

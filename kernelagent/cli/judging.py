@@ -56,8 +56,8 @@ def replay(
         batches.replay(path, target, json, only_best=best, new_seeds=new_seeds)
     with working(json) as progress:
         from kernelagent.agent.replay import replay
+        from kernelagent.cli.terminal import screen, views
         from kernelagent.runs.store import read_run
-        from kernelagent.terminal import screen, views
 
         recorded = read_run(path)
         for note in _unchecked(recorded, target):
@@ -90,9 +90,9 @@ def export(
         batches.export(path, output, target, json, format=format, force=force)
     with working(json) as progress:
         from kernelagent.agent.evaluators import evaluator_for
-        from kernelagent.agent.export import export
+        from kernelagent.cli.terminal import screen, views
+        from kernelagent.export.writing import export
         from kernelagent.runs.store import read_run
-        from kernelagent.terminal import screen, views
 
         recorded = read_run(path)
         progress.stage("Building the export as its user will, and checking it")

@@ -11,8 +11,8 @@ from kernelagent.cli import options as o
 
 def runs(json: o.Json = False) -> None:
     """List the runs and batches under ./runs, oldest first."""
+    from kernelagent.cli.terminal import listing, screen
     from kernelagent.runs.catalog import read_stored_runs
-    from kernelagent.terminal import listing, screen
 
     if json:
         listing.as_json(screen.Screen(sys.stderr), read_stored_runs())
@@ -43,9 +43,9 @@ def show(
 
 
 def _show_run(path: Path, attempt: str | None, json: bool) -> None:
+    from kernelagent.cli.terminal import screen, views
     from kernelagent.runs.result import result_of
     from kernelagent.runs.store import read_run
-    from kernelagent.terminal import screen, views
 
     stored = read_run(path)
     if json:
@@ -58,9 +58,9 @@ def _show_run(path: Path, attempt: str | None, json: bool) -> None:
 
 def _show_batch(path: Path, json: bool) -> None:
     from kernelagent.agent.options import Author, Target
+    from kernelagent.cli.terminal import batch_views, screen
     from kernelagent.runs.batch.result import batch_result
     from kernelagent.runs.batch.store import read_batch
-    from kernelagent.terminal import batch_views, screen
 
     batch = read_batch(path)
     if json:
@@ -84,12 +84,12 @@ def report(
     json: o.Json = False,
 ) -> None:
     """Write a run or a batch as one self-contained HTML page."""
+    from kernelagent.cli.terminal import screen
     from kernelagent.runs.batch.store import is_batch, read_batch
     from kernelagent.runs.catalog import find_run
     from kernelagent.runs.report.batch import write_batch_report
     from kernelagent.runs.report.page import write_report
     from kernelagent.runs.store import read_run
-    from kernelagent.terminal import screen
 
     path = find_run(run)
     written = write_batch_report(read_batch(path), output) if is_batch(path) else write_report(read_run(path), output)

@@ -29,7 +29,7 @@ def optimize(
     with working(json) as progress:
         from kernelagent.agent import dry_run as dry
         from kernelagent.agent.optimize import optimize
-        from kernelagent.terminal import screen, views
+        from kernelagent.cli.terminal import screen, views
 
         target, author, steering = where.target(), writing.author(), guiding.steering(start_from)
         terms = (task, judging.settings(), target, author, spending.budget())

@@ -12,7 +12,7 @@ def doctor(json: o.Json = False) -> None:
     """Say what this machine has and lacks."""
     with working(json) as progress:
         from kernelagent.agent.doctor import diagnose
-        from kernelagent.terminal import screen, views
+        from kernelagent.cli.terminal import screen, views
 
         diagnosis = diagnose(progress)
     views.diagnosis(progress.screen, diagnosis)
@@ -25,7 +25,7 @@ def demo(where: g.OneDevice, baseline: o.Baseline = "eager", run_dir: o.RunDir =
     """Run the real loop on stored replies; no key needed."""
     with working(json) as progress:
         from kernelagent.agent.demo import TASK, demo
-        from kernelagent.terminal import views
+        from kernelagent.cli.terminal import views
 
         run = demo(g.Judging(baseline=baseline).settings(), where.target(), run_dir, progress)
     status = conclude(run, where.target(), g.Writing().author(), progress, json)

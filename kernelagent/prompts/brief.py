@@ -4,11 +4,11 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from kernelagent.sandbox.evaluator import Machine, Preparation
-from kernelagent.sandbox.profiling.figures import Trace
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.sandbox.verdict import Verdict
-from kernelagent.tasks.task import Task
+from kernelagent.schema.preparation import Machine, Preparation
+from kernelagent.schema.profile import Trace
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import Verdict
 
 Goal = Literal["first", "repair", "improve"]
 

@@ -5,9 +5,9 @@ import re
 
 from kernelagent.prompts.brief import Brief, Tried
 from kernelagent.prompts.wording import amount, ms, named, percent, size
-from kernelagent.sandbox.profiling.figures import Kernel, Rates, Trace
-from kernelagent.sandbox.profiling.floor import share_of_floor
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.floor import share_of_floor
+from kernelagent.schema.profile import Kernel, Rates, Trace
+from kernelagent.schema.verdict import Verdict
 
 _WORTH_DETAIL = 0.08
 """Of the busy time."""

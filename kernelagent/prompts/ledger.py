@@ -4,7 +4,7 @@ import re
 
 from kernelagent.prompts import wording
 from kernelagent.prompts.brief import Brief, Tried
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.verdict import Verdict
 
 
 def ledger_of(brief: Brief, most: int) -> list[str]:

@@ -12,7 +12,7 @@ from kernelagent.prompts.directions import direction_for
 from kernelagent.prompts.ledger import ledger_of
 from kernelagent.prompts.notes import notes_for
 from kernelagent.prompts.traits import traits_of
-from kernelagent.sandbox.baselines import title
+from kernelagent.schema.baselines import title
 
 SECTIONS = ("rules", "example", "task", "device", "profile", "notes", "hints", "ledger", "parent", "request")
 """Each is a template in templates/sections, and a variable of the user's templates. Up to `hints`, they stay the same

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kernelagent.prompts.brief import Brief
-from kernelagent.sandbox.evaluator import Preparation
-from kernelagent.sandbox.profiling.figures import Operator, Profile
+from kernelagent.schema.preparation import Preparation
+from kernelagent.schema.profile import Operator, Profile
 
 _FAMILIES = {
     "attention": r"attention|transformer",

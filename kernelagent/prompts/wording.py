@@ -2,7 +2,7 @@
 
 import re
 
-from kernelagent.sandbox.profiling.figures import Kernel, Operator, Size
+from kernelagent.schema.profile import Kernel, Operator, Size
 
 
 def ms(milliseconds: float) -> str:

@@ -12,7 +12,7 @@ from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.batch.store import MANIFEST, is_batch, read_batch
 from kernelagent.runs.record import Run
 from kernelagent.runs.store import HEADER, read_header, read_run
-from kernelagent.tasks.task import Task
+from kernelagent.schema.task import Task
 
 RUNS = Path("runs")
 

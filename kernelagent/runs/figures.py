@@ -2,9 +2,9 @@
 
 from statistics import geometric_mean
 
-from kernelagent.sandbox.evaluator import Preparation
-from kernelagent.sandbox.profiling.figures import Profile, Size
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.preparation import Preparation
+from kernelagent.schema.profile import Profile, Size
+from kernelagent.schema.verdict import Verdict
 
 BOUNDS = {"memory": "moving its bytes", "compute": "its matmul arithmetic", "launch": "the cost of one call"}
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from kernelagent.runs.ranking import wins
 from kernelagent.runs.record import Run
-from kernelagent.sandbox.verdict import Match, Ratio
+from kernelagent.schema.verdict import Match, Ratio
 
 
 class Migration(NamedTuple):

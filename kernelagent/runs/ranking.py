@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kernelagent.sandbox.verdict import Ratio, Verdict
+from kernelagent.schema.verdict import Ratio, Verdict
 
 LEAST_GAIN = 1.01
 """An interval knows only the noise within one pair of processes, so a winner has to be this much faster as well."""

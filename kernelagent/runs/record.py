@@ -10,11 +10,11 @@ from pydantic import AwareDatetime, BaseModel, Field, field_validator
 from kernelagent.errors import UsageError
 from kernelagent.runs import ranking
 from kernelagent.runs.exchange import EndpointSettings, Reply, Request, Usage
-from kernelagent.sandbox.evaluator import ListedSize, Machine, Preparation
-from kernelagent.sandbox.profiling.figures import Trace
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.sandbox.verdict import Verdict
-from kernelagent.tasks.task import Task
+from kernelagent.schema.preparation import ListedSize, Machine, Preparation
+from kernelagent.schema.profile import Trace
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import Verdict
 
 FORMAT = 2
 """Raised only when an older version would misread a run. New fields with defaults don't raise it."""
@@ -125,7 +125,7 @@ class Plan(BaseModel):
         return self.goal not in ("given", "tune")
 
 
-class Variant(BaseModel):
+class SweepPoint(BaseModel):
     """An attempt's code with other values for some of its constants."""
 
     constants: dict[str, str]
@@ -150,7 +150,7 @@ class Attempt(Plan):
     """A winner's second verdict, on a new seed."""
     trace: Trace | None = None
     """Its kernels, if a later request has set out to improve it."""
-    variants: list[Variant] = []
+    variants: list[SweepPoint] = []
     """What its sweep has tried. One that is kept becomes an attempt of its own as well."""
 
     @property

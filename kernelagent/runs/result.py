@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from kernelagent.runs.exchange import Usage
 from kernelagent.runs.record import Run, Stop
-from kernelagent.sandbox.evaluator import Machine
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.preparation import Machine
+from kernelagent.schema.verdict import Verdict
 
 
 class Findings(BaseModel):

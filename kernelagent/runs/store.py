@@ -13,10 +13,10 @@ from kernelagent.errors import MachineError, UsageError
 from kernelagent.runs.exchange import Reply, Request
 from kernelagent.runs.folder import Damaged, Folder
 from kernelagent.runs.migrations import since
-from kernelagent.runs.record import FORMAT, Attempt, Bench, Header, Plan, Run, Variant
-from kernelagent.sandbox.profiling.figures import Trace
-from kernelagent.sandbox.verdict import Verdict
-from kernelagent.tasks.task import Task
+from kernelagent.runs.record import FORMAT, Attempt, Bench, Header, Plan, Run, SweepPoint
+from kernelagent.schema.profile import Trace
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import Verdict
 
 HEADER = "run.json"
 BEST = "best.py"
@@ -30,7 +30,7 @@ class _Versioned(BaseModel):
 
 
 class _Sweep(BaseModel):
-    variants: list[Variant] = []
+    variants: list[SweepPoint] = []
 
 
 def read_run(path: Path) -> Run:
@@ -209,7 +209,7 @@ class Store:
         self._folder.write(f"attempts/{attempt.id}/trace-{self.run.header.bench}.json", trace)
         attempt.trace = trace
 
-    def save_variant(self, attempt: Attempt, variant: Variant) -> None:
+    def save_variant(self, attempt: Attempt, variant: SweepPoint) -> None:
         """In place of one with the same constants."""
         variants = [*(other for other in attempt.variants if other.constants != variant.constants), variant]
         self._folder.write(f"attempts/{attempt.id}/sweep-{self.run.header.bench}.json", _Sweep(variants=variants))

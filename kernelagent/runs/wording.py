@@ -5,8 +5,8 @@ import shlex
 
 from kernelagent.runs.exchange import Usage
 from kernelagent.runs.record import Attempt, Budget, Plan, Run
-from kernelagent.sandbox.baselines import BaselineTimes, title
-from kernelagent.sandbox.verdict import Timing, Verdict
+from kernelagent.schema.baselines import BaselineTimes, title
+from kernelagent.schema.verdict import Timing, Verdict
 
 STOPS = {
     "attempts": "Every attempt of the budget is used.",

@@ -11,8 +11,8 @@ from typing import NoReturn
 from pydantic import BaseModel, ValidationError
 
 from kernelagent.errors import UsageError
+from kernelagent.schema.task import Task
 from kernelagent.tasks.files import read_source, read_task
-from kernelagent.tasks.task import Task
 
 _NEEDED = {"Model", "get_inputs"}
 _FOREIGN = ({"run.json", "task"}, {"batch.json", "sources"}, {"pyvenv.cfg"})

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kernelagent.errors import TaskError, UsageError
-from kernelagent.tasks.task import Task
+from kernelagent.schema.task import Task
 
 MAX_SOURCE_BYTES = 1 << 20
 MAX_HELPERS = 200

@@ -16,7 +16,7 @@ from kernelagent.errors import EndpointError
 from kernelagent.runs.batch.record import Limits
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.store import read_run
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks.discovery import Found
 
 RUN = Path("run")

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 from exporting import CANDIDATE, CPU, PREPARATION, TASK, correct, run_of
 
-from kernelagent.agent.export import NothingToExport, export
 from kernelagent.errors import UsageError
+from kernelagent.export.writing import NothingToExport, export
 from kernelagent.runs.exchange import Reply
-from kernelagent.sandbox.evaluator import Preparation
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.preparation import Preparation
+from kernelagent.schema.verdict import Verdict
 
 OUTPUT = Path("fast.py")
 WRONG = Verdict(status="wrong", message="It differs.")

@@ -13,10 +13,10 @@ from scripted_server import ScriptedServer
 from kernelagent.agent.guard import guarding, try_known_good
 from kernelagent.agent.observer import Observer
 from kernelagent.errors import MachineError
-from kernelagent.sandbox import known_good
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.pool import Pool
-from kernelagent.sandbox.settings import JudgeSettings, UserData
+from kernelagent.sandbox.devices import known_good
+from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.sandbox.devices.pool import Pool
+from kernelagent.schema.settings import JudgeSettings, UserData
 
 
 def test_a_compiler_without_its_headers_costs_no_token_and_leaves_no_folder(monkeypatch):

@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 from sample_runs import GOOD, TASK, Watched, add_attempt, bench, candidate, header, verdict
 
-from kernelagent.agent.confirming import recheck_winner
-from kernelagent.agent.judging import hold_matches, judge_waiting
 from kernelagent.agent.observer import Observer
+from kernelagent.agent.search.confirming import recheck_winner
+from kernelagent.agent.search.judging import hold_matches, judge_waiting
 from kernelagent.runs import ranking
 from kernelagent.runs.record import Plan, entries
 from kernelagent.runs.store import create_run, read_run
-from kernelagent.sandbox.verdict import Match
+from kernelagent.schema.verdict import Match
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from kernelagent.agent.endpoint.client import Endpoint
-from kernelagent.agent.endpoint.settings import resolve
+from kernelagent.agent.llm.endpoint.client import Endpoint
+from kernelagent.agent.llm.endpoint.settings import resolve
 from kernelagent.runs.exchange import EndpointSettings, Message, Request
 from kernelagent.runs.store import read_run
 

@@ -22,13 +22,13 @@ from sample_runs import (
     write_replies,
 )
 
-from kernelagent.agent.briefing import brief_for
-from kernelagent.agent.llm import OutOfTime, Pending
+from kernelagent.agent.llm.interface import OutOfTime, Pending
+from kernelagent.agent.llm.stored_replies import StoredReplies
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.replay import replay_on
-from kernelagent.agent.resuming import has_work, settle_on
-from kernelagent.agent.search import search
-from kernelagent.agent.stored_replies import StoredReplies
+from kernelagent.agent.search.loop import search
+from kernelagent.agent.search.requests import brief_for
+from kernelagent.agent.search.resuming import has_work, settle_on
 from kernelagent.errors import MachineError
 from kernelagent.runs.exchange import EndpointSettings, Reply
 from kernelagent.runs.record import Budget, Steering
@@ -153,7 +153,7 @@ def test_a_sweep_goes_one_constant_at_a_time_and_is_taken_further_at_the_end(eva
 def test_a_batchs_deadline_ends_a_sweep_which_a_resume_takes_further(evaluator, monkeypatch):
     watched = Watched(evaluator, landscape)
     watched.slots = 1
-    monkeypatch.setattr("kernelagent.agent.clock.time", SimpleNamespace(monotonic=lambda: len(watched.calls)))
+    monkeypatch.setattr("kernelagent.agent.search.clock.time", SimpleNamespace(monotonic=lambda: len(watched.calls)))
     with create_run(RUN, header(budget=Budget(attempts=1)), TASK, bench()) as store:
         search(store, Desk({1: fenced(TUNABLE)}), watched, Observer(), deadline=2)
     run = store.run

@@ -1,7 +1,7 @@
 import pytest
 
-from kernelagent.agent.constants import constants_in, with_values
-from kernelagent.agent.sameness import fingerprint
+from kernelagent.agent.search.constants import constants_in, with_values
+from kernelagent.agent.search.fingerprint import fingerprint
 
 
 def with_cpp(body, prefix="r"):

@@ -14,12 +14,12 @@ from kernelagent.agent.authors import open_llm
 from kernelagent.agent.evaluators import prepare
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author
-from kernelagent.agent.search import search
+from kernelagent.agent.search.loop import search
 from kernelagent.errors import EndpointError, MachineError, UsageError
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.record import Budget
 from kernelagent.runs.store import create_run, open_run, read_run
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.verdict import Verdict
 
 RUN = Path("run")
 

@@ -1,7 +1,7 @@
 import pytest
 
-from kernelagent.agent.llm import OutOfReplies
-from kernelagent.agent.stored_replies import StoredReplies
+from kernelagent.agent.llm.interface import OutOfReplies
+from kernelagent.agent.llm.stored_replies import StoredReplies
 from kernelagent.errors import UsageError
 from kernelagent.prompts.reply import MAX_REPLY_CHARACTERS, read_reply
 from kernelagent.runs.exchange import Request

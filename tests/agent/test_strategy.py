@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from sample_runs import TASK, bench, header, stored_run, verdict, with_floor
 
-from kernelagent.agent.briefing import requests_for
-from kernelagent.agent.stopping import reason_to_stop
-from kernelagent.agent.strategy import next_round
+from kernelagent.agent.search.requests import requests_for
+from kernelagent.agent.search.stopping import reason_to_stop
+from kernelagent.agent.search.strategy import next_round
 from kernelagent.runs.exchange import Reply, Usage
 from kernelagent.runs.record import Attempt, Budget, Run, Steering
 from kernelagent.runs.store import open_run, read_run

@@ -15,9 +15,9 @@ from kernelagent.agent.batch.replay import replay_batch
 from kernelagent.agent.batch.share import Share
 from kernelagent.agent.batch.spending import Spending
 from kernelagent.agent.batch.turns import Turns
-from kernelagent.agent.endpoint.client import Endpoint
-from kernelagent.agent.endpoint.settings import resolve
-from kernelagent.agent.llm import OutOfMoney, OutOfTime
+from kernelagent.agent.llm.endpoint.client import Endpoint
+from kernelagent.agent.llm.endpoint.settings import resolve
+from kernelagent.agent.llm.interface import OutOfMoney, OutOfTime
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author, Target
 from kernelagent.errors import UsageError
@@ -25,7 +25,7 @@ from kernelagent.runs.batch.record import Limits
 from kernelagent.runs.exchange import EndpointSettings, Message, Request
 from kernelagent.runs.record import Plan
 from kernelagent.runs.store import open_run, read_run
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks.discovery import Found
 
 BATCH, CPU = Path("batch"), Target(device="cpu")
@@ -61,7 +61,7 @@ class Cramped:
 def cramped(evaluator, monkeypatch):
     monkeypatch.setenv("KERNELAGENT_PRICES", "0,1")
     cramped = Cramped(evaluator)
-    monkeypatch.setattr("kernelagent.sandbox.opening.open_evaluator", lambda *_, **__: nullcontext(cramped))
+    monkeypatch.setattr("kernelagent.sandbox.devices.opening.open_evaluator", lambda *_, **__: nullcontext(cramped))
     return cramped
 
 

@@ -15,7 +15,7 @@ from kernelagent.runs.batch.scores import score
 from kernelagent.runs.batch.store import create_batch, entries_for, read_batch, run_folder
 from kernelagent.runs.exchange import Usage
 from kernelagent.runs.report.batch import write_batch_report
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks.discovery import Found
 
 OUTCOMES = {"a/1.py": ["wrong", 4.0], "a/2.py": [1.0], "a/3.py": ["wrong"], "b/1.py": [0.5]}

@@ -1,8 +1,8 @@
 import pytest
 
 from kernelagent.sandbox.build.builder import Builder
-from kernelagent.sandbox.devices import list_gpus
-from kernelagent.sandbox.settings import cache_folder
+from kernelagent.sandbox.devices.gpus import list_gpus
+from kernelagent.schema.settings import cache_folder
 
 
 @pytest.fixture(scope="session")

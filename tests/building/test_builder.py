@@ -10,8 +10,8 @@ from kernelagent.errors import MachineError
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.loading import load
 from kernelagent.sandbox.build.request import BuildRequest
-from kernelagent.sandbox.build.toolchain import find_toolchain
-from kernelagent.sandbox.settings import cache_folder
+from kernelagent.sandbox.toolchain import find_toolchain
+from kernelagent.schema.settings import cache_folder
 
 MODULE = """
 #include <Python.h>

@@ -12,7 +12,7 @@ from kernelagent.sandbox.build.job import Job
 from kernelagent.sandbox.build.names import declared_in
 from kernelagent.sandbox.build.request import BuildFailure, BuildRequest
 from kernelagent.sandbox.build.tokens import Unsupported
-from kernelagent.sandbox.settings import cache_folder
+from kernelagent.schema.settings import cache_folder
 
 DECLARATION = "torch::Tensor run(torch::Tensor x);"
 CUDA = """

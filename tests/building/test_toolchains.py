@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from kernelagent.errors import MachineError
-from kernelagent.sandbox import known_good
-from kernelagent.sandbox.build import toolchain
+from kernelagent.sandbox import toolchain
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.loading import load
 from kernelagent.sandbox.build.request import BuildRequest
-from kernelagent.sandbox.confinement.policy import Policy
-from kernelagent.sandbox.processes.warm import Warm
+from kernelagent.sandbox.devices import known_good
+from kernelagent.sandbox.isolation.confinement.policy import Policy
+from kernelagent.sandbox.isolation.processes.warm import Warm
 
 MODULE = """
 #include <Python.h>
@@ -62,7 +62,7 @@ def test_only_a_newer_libstdcxx_is_taken_from_the_compiler(monkeypatch, version,
     monkeypatch.setenv("CXX", str(script("g++", f"echo {library}")))
     assert (toolchain.newer_runtime() == library) == preloaded
     if preloaded:
-        asking = "from kernelagent.sandbox.build.toolchain import newer_runtime; print(newer_runtime(), end='')"
+        asking = "from kernelagent.sandbox.toolchain import newer_runtime; print(newer_runtime(), end='')"
         as_advised = os.environ | {"LD_PRELOAD": str(library)}
         assert subprocess.check_output([sys.executable, "-c", asking], env=as_advised, text=True) == str(library)
         with Warm() as warm, warm.spawn("kernelagent.sandbox.build.compiler:serve", Policy()) as child:
@@ -98,7 +98,7 @@ def landlock_abi_1(tmp_path, monkeypatch):
     """A kernel applies the first version's rules to a process that asks for no later right."""
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(
-        "from kernelagent.sandbox.confinement import landlock\nlandlock.abi = lambda: 1\n"
+        "from kernelagent.sandbox.isolation.confinement import landlock\nlandlock.abi = lambda: 1\n"
     )
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}/site:{os.environ.get('PYTHONPATH', '')}")
 
@@ -112,8 +112,8 @@ RENAMES = """
 import errno, os, posix
 from pathlib import Path
 from triton.runtime.cache import FileCacheManager
-from kernelagent.sandbox.confinement.layers import confine
-from kernelagent.sandbox.confinement.policy import Policy
+from kernelagent.sandbox.isolation.confinement.layers import confine
+from kernelagent.sandbox.isolation.confinement.policy import Policy
 
 def refusal(rename, *paths):
     try:

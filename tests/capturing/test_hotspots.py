@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import kernelagent
-from kernelagent.capturing import hotspots
+from kernelagent.models import hotspots
 
 
 class Work(nn.Module):

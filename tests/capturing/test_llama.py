@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import kernelagent
 from kernelagent.cli.commands import app
-from kernelagent.sandbox.sources import class_sources
+from kernelagent.sandbox.judge.qualify.sources import class_sources
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -68,7 +68,7 @@ def test_optimize_prints_one_object_and_says_how_it_went(optimized):
 def test_the_main_process_never_imports_torch(optimized):
     lines = optimized[0].stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines if line.startswith("import time:")}
-    assert "kernelagent.agent.search" in imported
+    assert "kernelagent.agent.search.loop" in imported
     assert not imported & {"torch", "triple"}
 
 

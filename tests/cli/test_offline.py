@@ -145,7 +145,7 @@ def test_a_messy_folder_gives_up_its_replies_at_half_price_before_the_device_is_
     def lost(*_, **__):
         raise MachineError("The GPU has gone.")
 
-    monkeypatch.setattr("kernelagent.sandbox.opening.open_evaluator", lost)
+    monkeypatch.setattr("kernelagent.sandbox.devices.opening.open_evaluator", lost)
     monkeypatch.setenv("KERNELAGENT_PRICES", prices)
     status, output, _ = call("resume", RUN, "--replies", RUN / "replies")
     run = read_run(RUN)

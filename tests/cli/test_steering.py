@@ -12,12 +12,12 @@ from scripted_server import ScriptedServer
 
 import kernelagent
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.resuming import settle_on
+from kernelagent.agent.search.resuming import settle_on
 from kernelagent.api import CheckOptions, OptimizeOptions
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.record import Budget
 from kernelagent.runs.store import open_run, read_run
-from kernelagent.sandbox.settings import UserData
+from kernelagent.schema.settings import UserData
 
 
 @pytest.fixture(autouse=True)

@@ -25,12 +25,12 @@ from sample_runs import (
 import kernelagent as package
 from kernelagent.agent.options import Author, Target
 from kernelagent.cli.commands import app
+from kernelagent.cli.terminal import next_steps, views
+from kernelagent.cli.terminal.progress import Progress
+from kernelagent.cli.terminal.screen import Screen
 from kernelagent.runs.exchange import EndpointSettings
-from kernelagent.sandbox.verdict import SizeTiming
-from kernelagent.tasks.task import Task
-from kernelagent.terminal import next_steps, views
-from kernelagent.terminal.progress import Progress
-from kernelagent.terminal.screen import Screen
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import SizeTiming
 
 HOSTILE = "[red]markup[/blink] :smile: \x1b]52;c;AAAA\x07\x1b[2J\x9b1m\u202e\rover"
 

@@ -4,9 +4,9 @@ import pytest
 from sample_briefs import MATMUL, RELU, brief, missing, profile, text, timing, tried
 
 from kernelagent.prompts.ledger import ledger_of
-from kernelagent.sandbox.evaluator import ListedSize
-from kernelagent.sandbox.profiling.figures import Kernel, Trace
-from kernelagent.sandbox.verdict import SizeTiming, Speedup
+from kernelagent.schema.preparation import ListedSize
+from kernelagent.schema.profile import Kernel, Trace
+from kernelagent.schema.verdict import SizeTiming, Speedup
 
 
 def refinement(*kernels, ms=1.0, verdict=None, size=None, known=None):

@@ -20,10 +20,10 @@ from trials import task
 from kernelagent.prompts.notes import notes_for
 from kernelagent.prompts.prompt import Brief
 from kernelagent.prompts.traits import traits_of
-from kernelagent.sandbox.evaluator import ClassSource, ListedSize, Span
-from kernelagent.sandbox.profiling.figures import Kernel, Trace
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.tasks.task import Task
+from kernelagent.schema.preparation import ClassSource, ListedSize, Span
+from kernelagent.schema.profile import Kernel, Trace
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
 
 
 def trace(name):

@@ -10,10 +10,10 @@ from kernelagent.prompts.markup import fenced_blocks
 from kernelagent.prompts.prompt import prompts_for
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.request import BuildRequest, Built
+from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.evaluator import new_seed
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings, cache_folder
-from kernelagent.tasks.task import Task
+from kernelagent.schema.settings import JudgeSettings, cache_folder
+from kernelagent.schema.task import Task
 
 NORMALIZE = Task(
     filename="task.py",

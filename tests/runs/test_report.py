@@ -11,13 +11,13 @@ from sample_runs import bench, stored_run, verdict
 
 from kernelagent.errors import UsageError
 from kernelagent.runs.exchange import Request
-from kernelagent.runs.record import Attempt, Variant
+from kernelagent.runs.record import Attempt, SweepPoint
 from kernelagent.runs.report.page import render_report, write_report
 from kernelagent.runs.wording import outcome
-from kernelagent.sandbox.evaluator import ListedSize, Span
-from kernelagent.sandbox.profiling.figures import Floor, Kernel, Operator, Profile, Rates, Trace
-from kernelagent.sandbox.verdict import SizeTiming
-from kernelagent.tasks.task import Task
+from kernelagent.schema.preparation import ListedSize, Span
+from kernelagent.schema.profile import Floor, Kernel, Operator, Profile, Rates, Trace
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import SizeTiming
 
 HOSTILE = "</pre></title><script>document.title='taken'</script><img src=x onerror=alert(1)>\"'{{ 7 * 7 }}"
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -62,7 +62,7 @@ def full_run(name="gemm"):
     kernel = Kernel(name=name, calls=1, ms=0.3, own=True, grid=[8, 2], block=[256], registers=40, metrics={name: 81})
     run.bench.trace = Trace(kernels=[Kernel(name=f"library {name}", calls=2, ms=1)], launches=2, busy_ms=1)
     run.attempts[0].trace = Trace(kernels=[kernel], launches=1, busy_ms=0.4, size={name: 64}, notes=[name])
-    run.attempts[0].variants = [Variant(constants={"BLOCK": name}, verdict=verdict("wrong"))]
+    run.attempts[0].variants = [SweepPoint(constants={"BLOCK": name}, verdict=verdict("wrong"))]
     timed = [
         SizeTiming(size=each.size, **dict(verdict(speedup))) for each, speedup in zip(sizes, (0.5, 8), strict=True)
     ]

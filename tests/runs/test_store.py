@@ -13,7 +13,7 @@ from kernelagent.runs.catalog import find_run, new_folder, read_stored_runs
 from kernelagent.runs.exchange import EndpointSettings, Reply, Request
 from kernelagent.runs.record import Plan
 from kernelagent.runs.store import LOCK, create_run, open_run, read_run
-from kernelagent.tasks.task import Task
+from kernelagent.schema.task import Task
 
 RUN = Path("run")
 

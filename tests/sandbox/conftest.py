@@ -1,7 +1,7 @@
 import pytest
 
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.schema.settings import JudgeSettings
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelagent.sandbox.confinement import cgroups
+from kernelagent.sandbox.isolation.confinement import cgroups
 
 GIB = 1 << 30
 JOB = "system.slice/slurmstepd.scope/job_7"

@@ -8,12 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelagent.sandbox import devices, sanitizer
 from kernelagent.sandbox.build.request import BuildRequest
-from kernelagent.sandbox.judge import estimates
+from kernelagent.sandbox.devices import gpus as devices
+from kernelagent.sandbox.devices import sanitizer
 from kernelagent.sandbox.judge.comparison import Distance, bound, chunks, distance
-from kernelagent.sandbox.judge.estimates import Round
-from kernelagent.sandbox.judge.rounds import Goal, enough
+from kernelagent.sandbox.judge.timing import estimates
+from kernelagent.sandbox.judge.timing.estimates import Round
+from kernelagent.sandbox.judge.timing.rounds import Goal, enough
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 types = st.sampled_from([torch.float32, torch.bfloat16, torch.float64])

@@ -18,11 +18,11 @@ from trials import LEAKY, assert_verdict, candidate, judge, task
 from kernelagent.errors import MachineError
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.request import BuildRequest
-from kernelagent.sandbox.confinement import landlock, layers
-from kernelagent.sandbox.confinement.watchdog import all_pids, children
-from kernelagent.sandbox.lease import _in_this_process, lease
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings, cache_folder
+from kernelagent.sandbox.devices.lease import _in_this_process, lease
+from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.sandbox.isolation.confinement import landlock, layers
+from kernelagent.sandbox.isolation.confinement.watchdog import all_pids, children
+from kernelagent.schema.settings import JudgeSettings, cache_folder
 
 PROBE = """
 import os, resource, socket
@@ -95,8 +95,8 @@ def test_workers_judges_and_compilers_are_confined(probe, tmp_path):
 def test_an_ordinary_user_is_confined_too(probe, setup):
     program = f"""
 import json, os, pathlib, resource, socket, subprocess, tempfile
-from kernelagent.sandbox.confinement import landlock, layers, linux, paths, seccomp
-from kernelagent.sandbox.confinement.policy import Policy
+from kernelagent.sandbox.isolation.confinement import landlock, layers, linux, paths, seccomp
+from kernelagent.sandbox.isolation.confinement.policy import Policy
 {setup}
 policy, rules = Policy(), list(paths.rules(Policy(), pathlib.Path("/dev/null")))
 paths.rules = lambda _, scratch: [*rules, (scratch, landlock.WRITE)]
@@ -144,7 +144,9 @@ IS_SOCKET = "def is_socket(fd): return os.path.realpath(f'/proc/self/fd/{fd}').c
 
 @pytest.mark.parametrize("name", RUNAWAYS)
 def test_a_runaway_costs_one_verdict(evaluator, name, monkeypatch):
-    monkeypatch.setattr("kernelagent.sandbox.local.host_memory", lambda: 4 << 30)  # Filling a large one takes long.
+    monkeypatch.setattr(
+        "kernelagent.sandbox.devices.local.host_memory", lambda: 4 << 30
+    )  # Filling a large one takes long.
     forward, mentions = RUNAWAYS[name]
     assert_verdict(judge(evaluator, LEAKY, forward, top=IS_SOCKET), "runtime_error", mentions)
     assert_verdict(judge(evaluator, LEAKY, "return leaky(x) + 1"), "wrong")
@@ -216,7 +218,7 @@ def test_nothing_outlives_a_killed_main_process(tmp_path):
     escape = f"os.system('setsid nohup sleep {marker} &'); time.sleep(600)"
     program = f"""
         import trials
-        from kernelagent.sandbox.local import LocalEvaluator, JudgeSettings
+        from kernelagent.sandbox.devices.local import LocalEvaluator, JudgeSettings
         trials.judge(LocalEvaluator("cpu", JudgeSettings(baseline="eager", timeout=600)), trials.LEAKY, {escape!r})
     """
     (tmp_path / "scratch").mkdir()

@@ -11,10 +11,10 @@ from sample_runs import NO_CODE, write_task
 from scripted_server import ScriptedServer
 
 from kernelagent.errors import MachineError
-from kernelagent.sandbox import devices
-from kernelagent.sandbox.confinement.cgroups import host_memory
-from kernelagent.sandbox.confinement.policy import GIB, Policy
-from kernelagent.sandbox.processes.warm import Warm
+from kernelagent.sandbox.devices import gpus as devices
+from kernelagent.sandbox.isolation.confinement.cgroups import host_memory
+from kernelagent.sandbox.isolation.confinement.policy import GIB, Policy
+from kernelagent.sandbox.isolation.processes.warm import Warm
 
 NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = (
     pynvml.NVMLError(code)

@@ -2,9 +2,9 @@ import pytest
 import torch
 from trials import LEAKY, assert_verdict, judge, task
 
-from kernelagent.sandbox.build.toolchain import find_toolchain
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings, UserData
+from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.sandbox.toolchain import find_toolchain
+from kernelagent.schema.settings import JudgeSettings, UserData
 
 pytestmark = pytest.mark.gpu
 needs_sanitizer = pytest.mark.skipif(not find_toolchain().sanitizer, reason="compute-sanitizer is not installed")

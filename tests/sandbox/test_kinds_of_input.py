@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from trials import assert_verdict, judge, task
 
-from kernelagent.sandbox.judge import edits
-from kernelagent.sandbox.judge.domain import Guard
+from kernelagent.sandbox.judge.accuracy.domain import Guard
+from kernelagent.sandbox.judge.inputs import edits
 from kernelagent.sandbox.judge.refusal import Unfit
 
 ROWS = "torch.randn(32, 256)"

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from kernelagent.errors import MachineError
-from kernelagent.sandbox.lease import lease
+from kernelagent.sandbox.devices.lease import lease
 
 
 @pytest.fixture(autouse=True)

@@ -5,11 +5,12 @@ import pytest
 import trials
 
 from kernelagent.errors import MachineError, UsageError
-from kernelagent.sandbox import devices, local
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.opening import open_evaluator
-from kernelagent.sandbox.pool import MemberLost, Pool
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.devices import gpus as devices
+from kernelagent.sandbox.devices import local
+from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.sandbox.devices.opening import open_evaluator
+from kernelagent.sandbox.devices.pool import MemberLost, Pool
+from kernelagent.schema.settings import JudgeSettings
 
 EAGER = JudgeSettings(baseline="eager")
 GIB = 1 << 30

@@ -7,16 +7,16 @@ import pytest
 from sample_runs import verdict
 from trials import LEAKY, candidate, task
 
-from kernelagent.sandbox.build.toolchain import find_toolchain
-from kernelagent.sandbox.candidate_builds import CandidateBuilds
-from kernelagent.sandbox.evaluator import Preparation
-from kernelagent.sandbox.profiling import metrics, work
-from kernelagent.sandbox.profiling.figures import Floor, Kernel, Profile, Rates, Trace
-from kernelagent.sandbox.profiling.floor import share_of_floor
-from kernelagent.sandbox.profiling.messages import Traced
-from kernelagent.sandbox.profiling.tracer import Tracer
-from kernelagent.sandbox.tools import Examination
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.sandbox.devices import metrics
+from kernelagent.sandbox.devices.candidate_builds import CandidateBuilds
+from kernelagent.sandbox.devices.tracer import Tracer
+from kernelagent.sandbox.judge.timing import work
+from kernelagent.sandbox.profiling.messages import Examination, Traced
+from kernelagent.sandbox.toolchain import find_toolchain
+from kernelagent.schema.floor import share_of_floor
+from kernelagent.schema.preparation import Preparation
+from kernelagent.schema.profile import Floor, Kernel, Profile, Rates, Trace
+from kernelagent.schema.verdict import Verdict
 
 BLOCK = task(
     """
@@ -111,7 +111,7 @@ def test_nsight_compute_is_not_started_again_on_a_task_where_it_did_not_finish(e
     builds = evaluator._build(judge, candidate("return leaky(x)"), stock=False)
     on_a_gpu = Traced(trace=Trace(kernels=[Kernel(name="k", calls=1, ms=1)], busy_ms=1), symbols={"k": "_Z1kv"})
     monkeypatch.setattr(
-        "kernelagent.sandbox.profiling.tracer._ask", lambda child, *_: child.close() or deepcopy(on_a_gpu)
+        "kernelagent.sandbox.devices.tracer._ask", lambda child, *_: child.close() or deepcopy(on_a_gpu)
     )
     notes = [tracer.of_candidate(evaluator._tools(judge), judge.job, builds, {}).notes for _ in range(2)]
     assert notes == [["Nsight Compute gave no metrics: it did not finish."], []]
@@ -120,7 +120,7 @@ def test_nsight_compute_is_not_started_again_on_a_task_where_it_did_not_finish(e
 def test_a_tool_has_the_device_only_once_its_process_has_started(evaluator, tmp_path):
     judge = evaluator._judge(LEAKY)
     builds = CandidateBuilds(evaluator._builder, judge.job, candidate("return leaky(x)"), stock=False)
-    builds.scout(evaluator._warm, evaluator._policy(judge))
+    builds.probe(evaluator._warm, evaluator._policy(judge))
     started, seen = tmp_path / "started", []
 
     @contextmanager

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 from trials import assert_verdict, judge, task
 
-from kernelagent.sandbox.evaluator import Formula, Span
+from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.sandbox.judge.inputs.sizes import Range, listed_sizes, product
 from kernelagent.sandbox.judge.refusal import Unfit
-from kernelagent.sandbox.judge.sizes import Range, listed_sizes, product
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.schema.preparation import Formula, Span
+from kernelagent.schema.settings import JudgeSettings
 
 KEYWORDS = "batch=2, seq=16"
 LISTED = [{"batch": 2, "seq": 16}, {"batch": 8, "seq": 256}]

@@ -4,11 +4,11 @@ import pytest
 from trials import LEAKY, assert_verdict, judge, task
 
 from kernelagent.errors import TaskError, UsageError
-from kernelagent.sandbox.judge.variants import VARIANTS
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.sandbox.judge.inputs.variants import VARIANTS
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
 from kernelagent.tasks.files import read_task
-from kernelagent.tasks.task import Task
 
 NOT_NEGATIVE = ["own", "large", "large_mean", "zero_rows", "zeros", "ties"]
 NOT_FOR_PLAIN_FLOATS = ["unstructured", "masks", "repeats", "special_integers"]

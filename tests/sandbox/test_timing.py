@@ -5,13 +5,13 @@ import threading
 import pytest
 from trials import LEAKY, assert_verdict, candidate, judge, task
 
-from kernelagent.sandbox.baselines import fastest, up_to
+from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.evaluator import Rival, new_seed
-from kernelagent.sandbox.judge import estimates
-from kernelagent.sandbox.judge.autotuning import SharedLease
-from kernelagent.sandbox.judge.estimates import Round
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.judge.timing import estimates
+from kernelagent.sandbox.judge.timing.autotuning import SharedLease
+from kernelagent.sandbox.judge.timing.estimates import Round
+from kernelagent.schema.baselines import fastest, up_to
+from kernelagent.schema.settings import JudgeSettings
 
 VIEWS = task("y = F.leaky_relu(x, 0.125)\nreturn y, y.clone(), x[:, :5], x.clone()")
 LINEAR = {"init": "self.fc = nn.Linear(256, 256)", "inputs": "torch.randn(64, 256)"}

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 from trials import LEAKY
 
-from kernelagent.sandbox import devices
-from kernelagent.sandbox.candidate_builds import CandidateBuilds
-from kernelagent.sandbox.confinement.policy import Policy
+from kernelagent.sandbox.devices import gpus as devices
+from kernelagent.sandbox.devices.candidate_builds import CandidateBuilds
+from kernelagent.sandbox.devices.tools import Tools
 from kernelagent.sandbox.harness.protocol import Job
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.sandbox.tools import Examination, Tools
+from kernelagent.sandbox.isolation.confinement.policy import Policy
+from kernelagent.sandbox.profiling.messages import Examination
+from kernelagent.schema.settings import JudgeSettings
 
 CAP_PERFMON = 1 << 38
 CANDIDATE = """

@@ -11,16 +11,16 @@ from trials import assert_verdict, judge, task
 
 import kernelagent
 from kernelagent.errors import UsageError
-from kernelagent.sandbox.evaluator import Form, Formula, Preparation
+from kernelagent.sandbox.devices.opening import open_evaluator
 from kernelagent.sandbox.harness.values import Inputs
-from kernelagent.sandbox.judge.dossier import Course, Dossier, Unlisted, input_values
+from kernelagent.sandbox.judge.inputs.sizes import Range
+from kernelagent.sandbox.judge.qualify.qualified import QualifiedTask, TaskSize, Unlisted, input_values
+from kernelagent.sandbox.judge.qualify.user_data import UserTensors
+from kernelagent.sandbox.judge.qualify.user_inputs import read_inputs
+from kernelagent.sandbox.judge.qualify.user_weights import read_weights
 from kernelagent.sandbox.judge.refusal import Unfit
-from kernelagent.sandbox.judge.sizes import Range
-from kernelagent.sandbox.judge.user_data import UserTensors
-from kernelagent.sandbox.judge.user_inputs import read_inputs
-from kernelagent.sandbox.judge.user_weights import read_weights
-from kernelagent.sandbox.opening import open_evaluator
-from kernelagent.sandbox.settings import JudgeSettings, UserData
+from kernelagent.schema.preparation import Form, Formula, Preparation
+from kernelagent.schema.settings import JudgeSettings, UserData
 
 EAGER = JudgeSettings(baseline="eager")
 LAYER = "self.fc = nn.Linear(8, 4)"
@@ -174,9 +174,9 @@ def read(path):
         model=SimpleNamespace(forward=lambda x, pair, flag: x), sampler=SimpleNamespace(draw=draw, changing=set())
     )
     forms = [Form(name="inputs[0]", shape=[Formula(keywords=["n"], factor=1), Formula(offset=3)])]
-    course = Course({"n": 2}, input_values(draw("own", 0, {"n": 2})), [], {})
-    dossier = Dossier(Preparation(forms=forms), [course], Unlisted(Range([{"n": 2}, {"n": 9}])))
-    return read_inputs(path, reference, dossier)
+    task_size = TaskSize({"n": 2}, input_values(draw("own", 0, {"n": 2})), [], {})
+    qualified = QualifiedTask(Preparation(forms=forms), [task_size], Unlisted(Range([{"n": 2}, {"n": 9}])))
+    return read_inputs(path, reference, qualified)
 
 
 X, PAIR = torch.arange(15.0).view(5, 3), (torch.ones(5).half(), torch.ones(2))

@@ -3,8 +3,8 @@
 import pytest
 from trials import LEAKY, assert_verdict, candidate, judge, task
 
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.schema.settings import JudgeSettings
 
 COUNT = "self.calls = 0"
 LAZY = """

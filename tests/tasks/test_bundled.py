@@ -14,11 +14,11 @@ from kernelagent.cli.commands import app
 from kernelagent.prompts.reply import read_reply
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.request import BuildRequest, Built
-from kernelagent.sandbox.build.toolchain import find_toolchain
-from kernelagent.sandbox.settings import cache_folder
+from kernelagent.sandbox.toolchain import find_toolchain
+from kernelagent.schema.settings import cache_folder
+from kernelagent.schema.task import Task
 from kernelagent.tasks import bundled
 from kernelagent.tasks.files import read_task
-from kernelagent.tasks.task import Task
 
 TEMPLATES = Path(prompts.__file__).parent / "templates"
 

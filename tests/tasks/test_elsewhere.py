@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from trials import task
 
-from kernelagent.sandbox.local import LocalEvaluator
-from kernelagent.sandbox.processes.preloading import preloadable
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.sandbox.isolation.processes.preloading import preloadable
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
 from kernelagent.tasks.files import imported_modules, read_task
-from kernelagent.tasks.task import Task
 
 BLOCK = """
 from torch import nn
@@ -129,7 +129,7 @@ def test_the_sandbox_reads_editable_packages_and_no_more_of_their_projects():
     )
     program = f"""
 import json, pathlib, site
-from kernelagent.sandbox.confinement import layers, policy
+from kernelagent.sandbox.isolation.confinement import layers, policy
 site.addsitedir("site-packages")
 layers.confine(policy.Policy(packages=["space"]), pathlib.Path("/dev/null"), required=True)
 import plain, space.inner.block, hooked.block, flatly.layers.block
@@ -157,7 +157,7 @@ def test_an_import_that_would_not_survive_a_fork_is_not_preloaded(effect, preloa
     write({"transformers/__init__.py": "", "transformers/modeling_utils.py": f"import threading\n{effect}"})
     program = """
 import sys
-from kernelagent.sandbox.processes.preloading import preload
+from kernelagent.sandbox.isolation.processes.preloading import preload
 preload(["transformers.modeling_utils", "this"])
 print("transformers" in sys.modules, "this" in sys.modules)
 """

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kernelagent.agent.authors import NoReplies, open_llm
-from kernelagent.agent.llm import LLM
+from kernelagent.agent.llm.interface import LLM
+from kernelagent.agent.llm.stored_replies import StoredReplies
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author
-from kernelagent.agent.stored_replies import StoredReplies
 from kernelagent.runs.batch.record import Limits
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.record import Budget

@@ -3,22 +3,22 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kernelagent.agent.baselines import autotune
 from kernelagent.agent.batch.share import Share, sharing
 from kernelagent.agent.batch.turns import Turns
 from kernelagent.agent.check import name_of
 from kernelagent.agent.evaluators import cause_of, open_evaluator, prepare
 from kernelagent.agent.observer import Observer, TaskObserver
 from kernelagent.agent.options import Target
+from kernelagent.agent.search.baselines import autotune
 from kernelagent.errors import KernelAgentError, TaskError, UsageError
 from kernelagent.runs.batch.result import TaskResult
 from kernelagent.sandbox.evaluator import Evaluator, new_seed
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import Verdict
 from kernelagent.tasks.discovery import Found, find_tasks
 from kernelagent.tasks.files import read_source
 from kernelagent.tasks.kernelbench import pair
-from kernelagent.tasks.task import Task
 
 
 def check_folders(

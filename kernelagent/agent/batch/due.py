@@ -3,7 +3,7 @@
 from kernelagent.agent.batch.authors import Authors
 from kernelagent.agent.batch.spending import spent_total
 from kernelagent.agent.options import Author
-from kernelagent.agent.resuming import awaits_a_verdict, has_work
+from kernelagent.agent.search.resuming import awaits_a_verdict, has_work
 from kernelagent.runs.batch.record import Batch, Entry, Manifest
 from kernelagent.runs.batch.result import BatchResult, TaskResult
 from kernelagent.runs.batch.store import has_source

@@ -9,10 +9,10 @@ from pydantic import BaseModel
 from kernelagent.agent.batch.share import Share, sharing
 from kernelagent.agent.batch.turns import Turns
 from kernelagent.agent.evaluators import evaluator_for_batch
-from kernelagent.agent.export import Exported, Format, NothingToExport, export, require_vacant
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Target
 from kernelagent.errors import KernelAgentError, UsageError
+from kernelagent.export.writing import Exported, Format, NothingToExport, export, require_vacant
 from kernelagent.runs.batch.result import batch_result
 from kernelagent.runs.batch.store import read_batch
 from kernelagent.runs.store import read_run

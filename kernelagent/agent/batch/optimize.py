@@ -13,11 +13,11 @@ from kernelagent.agent.batch.requests import spent, write_batch_requests
 from kernelagent.agent.batch.searches import Searches
 from kernelagent.agent.evaluators import evaluator_for_batch, open_evaluator
 from kernelagent.agent.guard import try_known_good
+from kernelagent.agent.llm.offline.inbox import Inbox
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.offline.inbox import Inbox
 from kernelagent.agent.optimize import UNSTEERED
 from kernelagent.agent.options import Author, Target, updated
-from kernelagent.agent.resuming import note_if_late
+from kernelagent.agent.search.resuming import note_if_late
 from kernelagent.agent.steering import combined
 from kernelagent.errors import KernelAgentError, UsageError
 from kernelagent.runs import wording
@@ -29,7 +29,7 @@ from kernelagent.runs.catalog import enlist, new_folder_named
 from kernelagent.runs.folder import Folder
 from kernelagent.runs.record import Steering
 from kernelagent.runs.store import open_run
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks.discovery import Found
 
 

@@ -14,7 +14,7 @@ from kernelagent.runs.batch.store import read_batch
 from kernelagent.runs.record import Run
 from kernelagent.runs.result import Replay
 from kernelagent.runs.store import read_run
-from kernelagent.sandbox.profiling.floor import share_of_floor
+from kernelagent.schema.floor import share_of_floor
 
 
 def replay_batch(path: Path, target: Target, observer: Observer, *, only_best: bool, new_seeds: bool) -> BatchReplay:

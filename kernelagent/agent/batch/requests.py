@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kernelagent.agent.batch.spending import spent_total
-from kernelagent.agent.offline.requests import REQUESTS, write_requests
+from kernelagent.agent.llm.offline.requests import REQUESTS, write_requests
 from kernelagent.errors import UsageError
 from kernelagent.runs.batch.record import Batch, BatchStop
 from kernelagent.runs.batch.result import BatchResult, batch_result

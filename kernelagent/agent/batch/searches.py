@@ -11,8 +11,8 @@ from kernelagent.agent.batch.turns import Turns
 from kernelagent.agent.evaluators import cause_of, prepare
 from kernelagent.agent.observer import Observer, TaskObserver
 from kernelagent.agent.optimize import new_header
-from kernelagent.agent.resuming import awaits_a_verdict, settle_on
-from kernelagent.agent.search import search
+from kernelagent.agent.search.loop import search
+from kernelagent.agent.search.resuming import awaits_a_verdict, settle_on
 from kernelagent.errors import KernelAgentError, TaskError
 from kernelagent.runs.batch.record import Entry
 from kernelagent.runs.batch.result import task_result
@@ -20,8 +20,8 @@ from kernelagent.runs.batch.store import BatchStore, has_run, read_source, run_f
 from kernelagent.runs.record import Bench
 from kernelagent.runs.store import Store, create_run, open_run, read_run
 from kernelagent.sandbox.evaluator import Evaluator
-from kernelagent.sandbox.verdict import without_folders
-from kernelagent.tasks.task import Task
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import without_folders
 
 MAX_FAILURES = 5
 """Of the endpoint or the machine, in a row. After these the cause is unlikely to lie with any one task."""

@@ -6,12 +6,13 @@ from contextlib import closing, contextmanager
 from typing import Self
 
 from kernelagent.agent.batch.turns import Turn, Turns
-from kernelagent.agent.judging import judged_at_once
+from kernelagent.agent.search.judging import judged_at_once
 from kernelagent.errors import MachineError
-from kernelagent.sandbox.evaluator import Evaluator, Machine, Preparation, Rival, Stage
-from kernelagent.sandbox.profiling.figures import Trace
-from kernelagent.sandbox.verdict import Verdict
-from kernelagent.tasks.task import Task
+from kernelagent.sandbox.evaluator import Evaluator, Rival, Stage
+from kernelagent.schema.preparation import Machine, Preparation
+from kernelagent.schema.profile import Trace
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import Verdict
 
 
 class Moved(MachineError):

@@ -4,8 +4,8 @@ import threading
 import time
 from typing import Literal
 
-from kernelagent.agent.clock import earliest, seconds_until
-from kernelagent.agent.llm import LLM, OutOfMoney, OutOfTime, spent_on
+from kernelagent.agent.llm.interface import LLM, OutOfMoney, OutOfTime, spent_on
+from kernelagent.agent.search.clock import earliest, seconds_until
 from kernelagent.errors import EndpointError, KernelAgentError
 from kernelagent.runs.batch.record import Limits
 from kernelagent.runs.exchange import Reply, Request, Usage

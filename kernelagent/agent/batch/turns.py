@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from kernelagent.errors import MachineError
 from kernelagent.sandbox.evaluator import Evaluator, Stage
-from kernelagent.tasks.task import Task
+from kernelagent.schema.task import Task
 
 GRACE_SECONDS = 1.0
 """A task that has been away for less is only storing a verdict or reading a stored reply."""

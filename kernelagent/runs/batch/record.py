@@ -8,8 +8,8 @@ from pydantic import AwareDatetime, BaseModel, Field, field_validator
 
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.record import Budget, Header, Steering
-from kernelagent.sandbox.settings import JudgeSettings
-from kernelagent.tasks.task import inside
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import inside
 
 FORMAT = 2
 """Raised only when an older version would misread a batch."""

@@ -14,9 +14,9 @@ from kernelagent.runs.figures import floor_ms, operator_shares
 from kernelagent.runs.record import Run, Stop, total_usage
 from kernelagent.runs.result import result_of
 from kernelagent.runs.store import read_run
-from kernelagent.sandbox.baselines import BaselineTimes
-from kernelagent.sandbox.profiling.floor import share_of_floor
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.baselines import BaselineTimes
+from kernelagent.schema.floor import share_of_floor
+from kernelagent.schema.verdict import Verdict
 from kernelagent.tasks.discovery import matches
 
 State = Literal["correct", "none_correct", "qualified", "refused", "failed", "unfinished", "waiting", "not_begun"]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from kernelagent.runs.exchange import Usage
-from kernelagent.sandbox.verdict import Speedup, Verdict
+from kernelagent.schema.verdict import Speedup, Verdict
 
 THRESHOLDS = ("0", "0.5", "0.8", "1", "1.5", "2")
 """The values of p that KernelBench reports."""

@@ -10,8 +10,8 @@ from kernelagent.errors import UsageError
 from kernelagent.runs.batch.record import FORMAT, Batch, Entry, Manifest
 from kernelagent.runs.folder import Folder
 from kernelagent.runs.store import HEADER, LOCK, claimed, locked, refuse_later_format
+from kernelagent.schema.task import Task
 from kernelagent.tasks.discovery import Found
-from kernelagent.tasks.task import Task
 
 MANIFEST = "batch.json"
 

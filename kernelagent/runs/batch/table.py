@@ -6,7 +6,7 @@ import io
 from kernelagent.runs.batch.result import BatchResult, TaskResult, score_of
 from kernelagent.runs.batch.scores import THRESHOLDS, Score
 from kernelagent.runs.wording import printable
-from kernelagent.sandbox.verdict import Speedup
+from kernelagent.schema.verdict import Speedup
 
 SUMMARY = "summary.csv"
 _SPEEDS = ["measured", "geometric_mean", "median", *(f"fast_{p}" for p in THRESHOLDS)]

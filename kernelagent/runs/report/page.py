@@ -12,7 +12,7 @@ from kernelagent.runs.folder import Folder
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.report import chart, tables
 from kernelagent.runs.report.diff import unified_diff
-from kernelagent.sandbox.profiling.floor import share_of_floor
+from kernelagent.schema.floor import share_of_floor
 
 DEFAULT_NAME = "report.html"
 SIGNATURE = '<meta name="generator" content="kernelagent">'

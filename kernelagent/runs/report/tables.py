@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from kernelagent.runs import figures, wording
-from kernelagent.sandbox.evaluator import Preparation
-from kernelagent.sandbox.profiling.figures import Floor, Kernel, Profile, Rates, Trace
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.preparation import Preparation
+from kernelagent.schema.profile import Floor, Kernel, Profile, Rates, Trace
+from kernelagent.schema.verdict import Verdict
 
 
 class Cell(NamedTuple):

@@ -21,11 +21,11 @@ from kernelagent.sandbox.build.cache import Cache
 from kernelagent.sandbox.build.job import HEADER, INCLUDE, LIBRARY, Compiled, HeaderJob, Job
 from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built, Method
 from kernelagent.sandbox.build.tokens import Unsupported
-from kernelagent.sandbox.build.toolchain import Toolchain, find_toolchain
-from kernelagent.sandbox.confinement.cgroups import host_cores, host_memory
-from kernelagent.sandbox.confinement.policy import GIB, Policy
-from kernelagent.sandbox.processes.channel import ChannelClosed
-from kernelagent.sandbox.processes.warm import Child, Warm
+from kernelagent.sandbox.isolation.confinement.cgroups import host_cores, host_memory
+from kernelagent.sandbox.isolation.confinement.policy import GIB, Policy
+from kernelagent.sandbox.isolation.processes.channel import ChannelClosed
+from kernelagent.sandbox.isolation.processes.warm import Child, Warm
+from kernelagent.sandbox.toolchain import Toolchain, find_toolchain
 
 _COMPILER = "kernelagent.sandbox.build.compiler:serve"
 _HEADER_SECONDS = 900

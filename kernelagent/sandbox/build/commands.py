@@ -9,7 +9,7 @@ from torch.utils import cpp_extension
 
 from kernelagent.sandbox.build import flags
 from kernelagent.sandbox.build.job import HEADER, INCLUDE, LIBRARY, Job
-from kernelagent.sandbox.build.toolchain import Toolchain
+from kernelagent.sandbox.toolchain import Toolchain
 
 _QUIET = ["-fmax-errors=8", "-fno-diagnostics-show-caret"]
 

@@ -4,7 +4,7 @@ from kernelagent.sandbox.build import commands, environment, fast, stock, symbol
 from kernelagent.sandbox.build.job import Compiled, HeaderJob, Job
 from kernelagent.sandbox.build.request import BuildFailure
 from kernelagent.sandbox.build.tokens import Unsupported
-from kernelagent.sandbox.processes.channel import Channel
+from kernelagent.sandbox.isolation.processes.channel import Channel
 
 
 def serve(channel: Channel) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelagent.sandbox.build.toolchain import Toolchain
+from kernelagent.sandbox.toolchain import Toolchain
 
 
 def enter(toolchain: Toolchain, capability: str | None) -> None:

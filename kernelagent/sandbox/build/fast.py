@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from kernelagent.sandbox.build import binding, diagnostics, flags, implicit, symbols
-from kernelagent.sandbox.build.certainty import Certainty
 from kernelagent.sandbox.build.commands import Commands, run, write
 from kernelagent.sandbox.build.diagnostics import Diagnostic
+from kernelagent.sandbox.build.genuine_errors import GenuineErrors
 from kernelagent.sandbox.build.job import Job
 from kernelagent.sandbox.build.request import BuildFailure
 from kernelagent.sandbox.build.splitter import Halves, split
@@ -26,7 +26,7 @@ def build(job: Job) -> BuildFailure | None:
 class _Build:
     def __init__(self, job: Job) -> None:
         self.job, self.request, self.commands = job, job.request, Commands(job)
-        self.certainty = Certainty(job.request, self.commands)
+        self.genuine_errors = GenuineErrors(job.request, self.commands)
 
     def run(self) -> BuildFailure | None:
         if errors := self._standard() or self._compile():
@@ -79,7 +79,7 @@ class _Build:
             if not outcome.failed:
                 return []
             errors = diagnostics.parse(outcome.output)
-            if sure := self.certainty.sure(errors, device=False, wide=wide):
+            if sure := self.genuine_errors.sure(errors, device=False, wide=wide):
                 return sure
         raise Unsupported(f"g++ said: {errors[0].text if errors else outcome.output[-300:]}")
 
@@ -89,7 +89,7 @@ class _Build:
         if not outcome.failed:
             return []
         errors = diagnostics.parse(outcome.output)
-        if sure := self.certainty.sure(errors, device=True, wide=False):
+        if sure := self.genuine_errors.sure(errors, device=True, wide=False):
             return sure
         raise Unsupported(f"nvcc said: {errors[0].text if errors else outcome.output[-300:]}")
 

@@ -2,7 +2,7 @@
 
 import re
 
-from kernelagent.sandbox.build.toolchain import Toolchain
+from kernelagent.sandbox.toolchain import Toolchain
 
 _STANDARD = ["algorithm", "array", "limits", "tuple", "type_traits", "utility"]
 _TORCH_NUMBERS = """#include <c10/util/BFloat16.h>

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from kernelagent.sandbox.build.request import BuildRequest, Method
-from kernelagent.sandbox.build.toolchain import Toolchain
+from kernelagent.sandbox.toolchain import Toolchain
 
 INCLUDE = Path(__file__).with_name("include")
 HEADER = "precompiled.h"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from kernelagent.sandbox.harness.protocol import Begin, Trying
-from kernelagent.sandbox.processes.channel import Channel
+from kernelagent.sandbox.isolation.processes.channel import Channel
 
 
 def begin(channel: Channel, with_compiler: Callable[[], None] = lambda: None) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from kernelagent.sandbox.confinement.policy import host_memory
 from kernelagent.sandbox.harness.protocol import Job
+from kernelagent.sandbox.isolation.confinement.policy import host_memory
 
 _libc = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from kernelagent.sandbox.confinement.policy import host_memory
-from kernelagent.sandbox.evaluator import Machine
 from kernelagent.sandbox.harness.protocol import Failed
-from kernelagent.sandbox.processes.channel import Channel
+from kernelagent.sandbox.isolation.confinement.policy import host_memory
+from kernelagent.sandbox.isolation.processes.channel import Channel
+from kernelagent.schema.preparation import Machine
 
 
 def serve_cpu(channel: Channel) -> None:

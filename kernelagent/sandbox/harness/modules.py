@@ -13,8 +13,8 @@ import numpy.random
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelagent.sandbox.verdict import without_folders
-from kernelagent.tasks.task import Task
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import without_folders
 
 _MESSAGE_CHARACTERS = 1500
 

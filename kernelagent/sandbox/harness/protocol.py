@@ -6,11 +6,12 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built
-from kernelagent.sandbox.evaluator import Preparation, Stage
-from kernelagent.sandbox.profiling.figures import Rates, Size
-from kernelagent.sandbox.settings import JudgeSettings, UserData
-from kernelagent.sandbox.verdict import Verdict
-from kernelagent.tasks.task import Task
+from kernelagent.sandbox.evaluator import Stage
+from kernelagent.schema.preparation import Preparation
+from kernelagent.schema.profile import Rates, Size
+from kernelagent.schema.settings import JudgeSettings, UserData
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import Verdict
 
 Kind = Literal["cuda", "cpu"]
 
@@ -71,7 +72,7 @@ class Lease(BaseModel):
 
 
 class Judge(BaseModel):
-    """Followed by the worker's channel and leash, and then by those of the rival's worker."""
+    """Followed by the worker's channel and pause_line, and then by those of the rival's worker."""
 
     seed: int
     quick: bool = False
@@ -100,7 +101,7 @@ class Ruling(BaseModel):
     """With `SIZES`, the size that was in use; for a correct candidate, an odd one that is worth sanitizing."""
 
 
-# From the main process to a worker, and from a scout back.
+# From the main process to a worker, and from a probe back.
 
 
 class Assignment(BaseModel):

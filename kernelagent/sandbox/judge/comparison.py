@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelagent.sandbox.harness.values import Outputs
-from kernelagent.sandbox.settings import Precision
+from kernelagent.schema.settings import Precision
 
 _SMALLEST_SCALE = 1e-30
 """Below this, float32 nears the numbers that fast math flushes to zero."""

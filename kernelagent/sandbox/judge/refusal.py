@@ -1,7 +1,7 @@
 """How qualification, or a trial, ends early."""
 
 from kernelagent.sandbox.harness.protocol import NeedsBuild, Ruling
-from kernelagent.sandbox.verdict import Status, Verdict
+from kernelagent.schema.verdict import Status, Verdict
 
 
 class Unfit(Exception):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from kernelagent.sandbox.evaluator import Preparation
 from kernelagent.sandbox.harness import hardware
 from kernelagent.sandbox.harness.beginning import begin
 from kernelagent.sandbox.harness.modules import explain
@@ -22,30 +21,31 @@ from kernelagent.sandbox.harness.protocol import (
     Trying,
 )
 from kernelagent.sandbox.harness.values import NotPlain
-from kernelagent.sandbox.judge.arena import Arena
-from kernelagent.sandbox.judge.baselines import Baselines
-from kernelagent.sandbox.judge.checks import Checks
-from kernelagent.sandbox.judge.defendant import Defendant
-from kernelagent.sandbox.judge.dossier import SEED, Dossier
-from kernelagent.sandbox.judge.qualification import Qualification
-from kernelagent.sandbox.judge.reference import Reference
+from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
+from kernelagent.sandbox.judge.checks.arena import Arena
+from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.worker_client import WorkerClient
+from kernelagent.sandbox.judge.inputs.sizes import named
+from kernelagent.sandbox.judge.qualify.missing import what_is_missing
+from kernelagent.sandbox.judge.qualify.qualification import Qualification
+from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask
+from kernelagent.sandbox.judge.qualify.steps import DeviceLost, Steps
+from kernelagent.sandbox.judge.qualify.user_data import UserTensors, admit
+from kernelagent.sandbox.judge.reference.reference import Reference
 from kernelagent.sandbox.judge.refusal import Unfit
-from kernelagent.sandbox.judge.rounds import schedule
-from kernelagent.sandbox.judge.sizes import named
-from kernelagent.sandbox.judge.steps import DeviceLost, Steps
+from kernelagent.sandbox.judge.timing.baselines import Baselines
+from kernelagent.sandbox.judge.timing.operators import Profiler
+from kernelagent.sandbox.judge.timing.rounds import schedule
 from kernelagent.sandbox.judge.trial import Trial
-from kernelagent.sandbox.judge.user_data import UserTensors, admit
-from kernelagent.sandbox.missing import what_is_missing
-from kernelagent.sandbox.processes.channel import Channel, ChannelClosed
-from kernelagent.sandbox.profiling.operators import Profiler
-from kernelagent.sandbox.verdict import Verdict
+from kernelagent.schema.preparation import Preparation
+from kernelagent.schema.verdict import Verdict
 
 
 class Case(NamedTuple):
     """What a judge holds from trial to trial."""
 
     reference: Reference
-    dossier: Dossier
+    qualified: QualifiedTask
     data: UserTensors
     baselines: Baselines
 
@@ -62,13 +62,13 @@ def serve(channel: Channel) -> None:
         channel.send(Prepared(preparation=Preparation(refusal=_why_unfit(error, device))))
         return
     _tidy(case.reference, device)
-    facts = case.dossier.preparation
+    facts = case.qualified.preparation
     caveats = [f"Not checked on these input variants, which the task turns off: {', '.join(facts.skipped_variants)}."]
     caveats = caveats if facts.skipped_variants else []
     facts.notes += caveats
     prepared = Prepared(
         preparation=facts,
-        task_bytes=case.dossier.task_bytes,
+        task_bytes=case.qualified.task_bytes,
         has_room_for_a_rival=case.baselines.allows_a_rival(),
         caveats=caveats,
     )
@@ -87,17 +87,17 @@ def _qualify(channel: Channel, request: Prepare, device: hardware.Hardware) -> C
     reference = Reference(request.job, device.device)
     qualification = Qualification(reference, device, steps)
     try:
-        dossier = qualification.run(cautious=request.cautious)
+        qualified = qualification.run(cautious=request.cautious)
     except Exception as error:
         if qualification.size:
             raise Unfit(f"At {named(qualification.size)}: {_why_unfit(error, device)}") from None
         raise
     # Before torch.compile, so that a bad file is told at once.
-    data = admit(request.data, reference, dossier, steps)
+    data = admit(request.data, reference, qualified, steps)
     del qualification
-    baselines = Baselines(reference, device, dossier)
+    baselines = Baselines(reference, device, qualified)
     baselines.measure(steps, Profiler(device, request.job.settings.precision, request.rates))
-    return Case(reference, dossier, data, baselines)
+    return Case(reference, qualified, data, baselines)
 
 
 def _autotune(channel: Channel, case: Case, device: hardware.Hardware, order: Autotune) -> None:
@@ -108,22 +108,23 @@ def _autotune(channel: Channel, case: Case, device: hardware.Hardware, order: Au
     steps = Steps(device, order.lost, lambda step: channel.send(Trying(step=step)))
     case.reference.reseed(SEED)  # The last trial may have left the user's own weights in it.
     case.baselines.autotune(steps, ask_for_lease)
-    case.dossier.preparation.notes += steps.notes
+    case.qualified.preparation.notes += steps.notes
 
 
 def _try_candidate(channel: Channel, case: Case, device: hardware.Hardware, order: Judge) -> Ruling | NeedsBuild:
-    reference, dossier, data, baselines = case
+    reference, qualified, data, baselines = case
     ends = [Channel.from_fd(fd) for fd in channel.receive_fds(4 if order.rival else 2)]
-    reference.has_float64 = dossier.has_float64
+    reference.has_float64 = qualified.has_float64
     reference.reseed(order.seed)
-    arena = Arena(device, dossier, [schedule(course, device).draws for course in dossier.courses])
+    arena = Arena(device, qualified, [schedule(task_size, device).draws for task_size in qualified.task_sizes])
     if data.description:
         arena.buffer.bytes.zero_()  # The driver may hand back memory that held the user's tensors.
         device.synchronize()
-    defendant, *rivals = (
-        Defendant(worker, leash.fileno(), arena, reference) for worker, leash in zip(ends[::2], ends[1::2], strict=True)
+    worker, *rivals = (
+        WorkerClient(worker, pause_line.fileno(), arena, reference)
+        for worker, pause_line in zip(ends[::2], ends[1::2], strict=True)
     )
-    checks = Checks(reference, dossier, device, arena, defendant, order.seed)
+    checks = Checks(reference, qualified, device, arena, worker, order.seed)
     with ExitStack() as stack, closing(arena.buffer):
         for end in ends:
             stack.callback(end.close)
@@ -132,12 +133,12 @@ def _try_candidate(channel: Channel, case: Case, device: hardware.Hardware, orde
             return trial.run(lambda: channel.send(Progress(stage="timing")))
         except BufferError as error:
             # Qualification saw too few draws to know. The retry has more room, and plans each call by its own shapes.
-            dossier.shapes_vary = True
-            for course in dossier.courses:
-                course.input_bytes, course.output_bytes = 2 * course.input_bytes, 2 * course.output_bytes
+            qualified.shapes_vary = True
+            for task_size in qualified.task_sizes:
+                task_size.input_bytes, task_size.output_bytes = 2 * task_size.input_bytes, 2 * task_size.output_bytes
             return Ruling(verdict=Verdict(status="harness_error", message=str(error)))
         except torch.OutOfMemoryError:
-            if order.shared_device or not defendant.on_trial:
+            if order.shared_device or not worker.on_trial:
                 raise
             message = "Out of memory: it holds so much of the GPU's that the reference cannot run beside it."
             return Ruling(verdict=Verdict(status="runtime_error", message=message), doubtful=True)

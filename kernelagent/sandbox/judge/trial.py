@@ -4,20 +4,21 @@ from collections.abc import Callable
 
 import torch
 
+from kernelagent.sandbox.harness.memory import weight_bytes
 from kernelagent.sandbox.harness.protocol import Judge, NeedsBuild, Ruling
-from kernelagent.sandbox.judge import estimates, private, tour
-from kernelagent.sandbox.judge.baselines import Baselines
-from kernelagent.sandbox.judge.checks import Checks
-from kernelagent.sandbox.judge.defendant import Defendant
+from kernelagent.sandbox.harness.weights import gather
+from kernelagent.sandbox.judge.checks import private, unlisted_sizes
+from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.worker_client import WorkerClient
+from kernelagent.sandbox.judge.inputs.sizes import named
+from kernelagent.sandbox.judge.qualify.user_data import UserTensors
 from kernelagent.sandbox.judge.refusal import Stop, refusal
-from kernelagent.sandbox.judge.sizes import named
-from kernelagent.sandbox.judge.summary import summary
-from kernelagent.sandbox.judge.timing import Timer
-from kernelagent.sandbox.judge.user_data import UserTensors
-from kernelagent.sandbox.profiling.figures import Size
-from kernelagent.sandbox.verdict import Verdict
-from kernelagent.sandbox.worker.memory import weight_bytes
-from kernelagent.sandbox.worker.weights import gather
+from kernelagent.sandbox.judge.timing import estimates
+from kernelagent.sandbox.judge.timing.baselines import Baselines
+from kernelagent.sandbox.judge.timing.summary import summary
+from kernelagent.sandbox.judge.timing.timer import Timer
+from kernelagent.schema.profile import Size
+from kernelagent.schema.verdict import Verdict
 
 _MIB = 1 << 20
 _NO_ROOM = Verdict(status="runtime_error", message="its graph does not fit in memory")
@@ -25,11 +26,11 @@ _NO_ROOM = Verdict(status="runtime_error", message="its graph does not fit in me
 
 class Trial:
     def __init__(
-        self, checks: Checks, baselines: Baselines, order: Judge, data: UserTensors, rival: Defendant | None
+        self, checks: Checks, baselines: Baselines, order: Judge, data: UserTensors, rival: WorkerClient | None
     ) -> None:
         self._checks, self._order, self._data, self._rival = checks, order, data, rival
-        self._reference, self._dossier, self._defendant = checks.reference, checks.dossier, checks.defendant
-        self._timers = [Timer(checks, baselines, course, order) for course in self._dossier.courses]
+        self._reference, self._qualified, self._worker = checks.reference, checks.qualified, checks.worker
+        self._timers = [Timer(checks, baselines, task_size, order) for task_size in self._qualified.task_sizes]
 
     def run(self, on_timing: Callable[[], None]) -> Ruling | NeedsBuild:
         try:
@@ -47,14 +48,14 @@ class Trial:
         return Ruling(verdict=verdict, size=max(unlisted, key=_odd_values, default=None))
 
     def _check(self) -> list[Size]:
-        self._defendant.attach(tight=self._dossier.tight)
-        self._with_the_rival(lambda rival: rival.attach(tight=self._dossier.tight))
+        self._worker.attach(tight=self._qualified.tight)
+        self._with_the_rival(lambda rival: rival.attach(tight=self._qualified.tight))
         for timer in self._timers:
             timer.rounds.calibrate(shared_device=self._order.shared_device)
         self._checks.run()
-        unlisted = tour.check(self._checks)
+        unlisted = unlisted_sizes.check(self._checks)
         self._reference.forget_float64()
-        if self._dossier.tight:
+        if self._qualified.tight:
             self._checks.hardware.release()
         return unlisted
 
@@ -62,13 +63,13 @@ class Trial:
         self._with_the_rival(lambda rival: rival.load(gather(self._reference.model)))
         for timer in self._timers:
             if len(self._timers) > 1:
-                self._defendant.renew()
+                self._worker.renew()
             timer.time_calls(self._rival)
         self._checks.size = None
-        if not self._defendant.called_extension:
+        if not self._worker.called_extension:
             raise refusal("rejected", "It never calls an extension of its own during forward, so no kernel of its ran.")
         weights = weight_bytes(self._reference.model)
-        extra_bytes = max(0, self._defendant.held_bytes() - weights)
+        extra_bytes = max(0, self._worker.held_bytes() - weights)
         self._time_replays()
         verdict = estimates.verdict([timer.measured for timer in self._timers])
         verdict.accuracy, verdict.extra_bytes = self._checks.accuracy, extra_bytes
@@ -80,7 +81,7 @@ class Trial:
     def _time_replays(self) -> None:
         try:
             for timer in self._timers:
-                self._defendant.renew()
+                self._worker.renew()
                 timer.time_replays(self._rival)
         except (Stop, torch.OutOfMemoryError) as error:
             outcome = error.outcome if isinstance(error, Stop) else Ruling(verdict=_NO_ROOM)
@@ -90,13 +91,13 @@ class Trial:
             raise Stop(outcome) from None
         self._checks.size = None
         if self._is_captured and self._data.description:
-            self._defendant.load(gather(self._reference.model))  # A replay may have left this instance in any state.
+            self._worker.load(gather(self._reference.model))  # A replay may have left this instance in any state.
 
     @property
     def _is_captured(self) -> bool:
         return any(timer.is_captured for timer in self._timers)
 
-    def _with_the_rival(self, step: Callable[[Defendant], object]) -> None:
+    def _with_the_rival(self, step: Callable[[WorkerClient], object]) -> None:
         """Its failure is not the candidate's."""
         try:
             if self._rival:

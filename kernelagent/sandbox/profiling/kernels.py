@@ -12,19 +12,19 @@ from typing import Any, NoReturn
 import torch
 from torch.autograd import profiler
 
-from kernelagent.sandbox.baselines import BASELINES
 from kernelagent.sandbox.build.request import BuildRequest, Built
 from kernelagent.sandbox.harness import hardware
 from kernelagent.sandbox.harness.beginning import begin
 from kernelagent.sandbox.harness.caller import Caller
 from kernelagent.sandbox.harness.modules import explain
 from kernelagent.sandbox.harness.protocol import Failed, NeedsBuild
-from kernelagent.sandbox.processes.channel import Channel
+from kernelagent.sandbox.isolation.processes.channel import Channel
 from kernelagent.sandbox.profiling.compiled import Compiled, kernels_in
-from kernelagent.sandbox.profiling.figures import MAX_KERNELS, Kernel, Trace
 from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Traced, Tracing
+from kernelagent.sandbox.profiling.standalone import model_and_arguments
 from kernelagent.sandbox.worker.extensions import Extensions
-from kernelagent.sandbox.worker.standalone import model_and_arguments
+from kernelagent.schema.baselines import BASELINES
+from kernelagent.schema.profile import MAX_KERNELS, Kernel, Trace
 
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|\b(?:at|native|c10|std)::|\(\)::\{lambda\(\)#\d+\}::operator")
 

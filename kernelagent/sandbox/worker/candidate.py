@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from kernelagent.sandbox.harness.modules import OnDevice, cast_model, seed_all
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.schema.settings import JudgeSettings
 
 _RANDOM_FILLS = {"uniform_", "normal_", "kaiming_uniform_"}
 

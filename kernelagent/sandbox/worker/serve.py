@@ -11,7 +11,7 @@ import torch
 from pydantic import BaseModel
 
 from kernelagent.sandbox.build.request import BuildRequest
-from kernelagent.sandbox.harness import graphs, hardware
+from kernelagent.sandbox.harness import graphs, hardware, memory
 from kernelagent.sandbox.harness.aliasing import aliases
 from kernelagent.sandbox.harness.buffer import Buffer
 from kernelagent.sandbox.harness.caller import Caller, Result
@@ -35,11 +35,11 @@ from kernelagent.sandbox.harness.protocol import (
 )
 from kernelagent.sandbox.harness.strides import has_strides, restrided
 from kernelagent.sandbox.harness.values import NotPlain, Outputs, describe, leaves
-from kernelagent.sandbox.processes.channel import Channel, ChannelClosed
-from kernelagent.sandbox.worker import contract, memory
+from kernelagent.sandbox.harness.weights import gather, load_weights
+from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
+from kernelagent.sandbox.worker import contract
 from kernelagent.sandbox.worker.candidate import NoModel, make_model
 from kernelagent.sandbox.worker.extensions import BuildFailed, Extensions
-from kernelagent.sandbox.worker.weights import gather, load_weights
 
 
 def serve(channel: Channel) -> None:

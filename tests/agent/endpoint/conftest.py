@@ -3,8 +3,8 @@ from contextlib import ExitStack
 import pytest
 from scripted_server import ScriptedServer
 
-from kernelagent.agent.endpoint.client import Endpoint
-from kernelagent.agent.endpoint.settings import resolve
+from kernelagent.agent.llm.endpoint.client import Endpoint
+from kernelagent.agent.llm.endpoint.settings import resolve
 from kernelagent.runs.exchange import EndpointSettings
 
 

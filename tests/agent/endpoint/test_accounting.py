@@ -1,9 +1,9 @@
 import pytest
 from scripted_server import Response, delta, error, event, reply
 
-from kernelagent.agent.endpoint.accounting import price_known, usage_of
-from kernelagent.agent.endpoint.settings import resolve
-from kernelagent.agent.endpoint.transcript import Counts, Transcript
+from kernelagent.agent.llm.endpoint.accounting import price_known, usage_of
+from kernelagent.agent.llm.endpoint.settings import resolve
+from kernelagent.agent.llm.endpoint.transcript import Counts, Transcript
 from kernelagent.runs.exchange import EndpointSettings, Message, Request
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from scripted_server import Response, ScriptedServer, delta, error, event, hang, reply, whole
 
-from kernelagent.agent.endpoint.accounting import price_known
-from kernelagent.agent.endpoint.client import Endpoint
-from kernelagent.agent.endpoint.settings import resolve
-from kernelagent.agent.llm import ContextOverflow, OutOfTime
+from kernelagent.agent.llm.endpoint.accounting import price_known
+from kernelagent.agent.llm.endpoint.client import Endpoint
+from kernelagent.agent.llm.endpoint.settings import resolve
+from kernelagent.agent.llm.interface import ContextOverflow, OutOfTime
 from kernelagent.errors import EndpointError, UsageError
 from kernelagent.prompts.reply import MAX_REPLY_CHARACTERS, read_reply
 from kernelagent.runs.exchange import EndpointSettings, Message, Request, Usage

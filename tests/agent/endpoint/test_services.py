@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from scripted_server import Response, ScriptedServer, delta, error, event, limited, reply, whole
 
-from kernelagent.agent.endpoint.client import Endpoint
-from kernelagent.agent.endpoint.failures import from_body
-from kernelagent.agent.endpoint.settings import resolve
-from kernelagent.agent.llm import ContextOverflow
+from kernelagent.agent.llm.endpoint.client import Endpoint
+from kernelagent.agent.llm.endpoint.failures import from_body
+from kernelagent.agent.llm.endpoint.settings import resolve
+from kernelagent.agent.llm.interface import ContextOverflow
 from kernelagent.errors import EndpointError
 from kernelagent.runs.exchange import EndpointSettings, Message, Request
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelagent.agent.endpoint.settings import HOSTED_URL, resolve
+from kernelagent.agent.llm.endpoint.settings import HOSTED_URL, resolve
 from kernelagent.errors import UsageError
 from kernelagent.runs.exchange import EndpointSettings as Settings
 
@@ -93,7 +93,7 @@ def test_the_users_own_url_is_resumed_with_its_credentials(monkeypatch):
 
 
 def test_the_settings_load_without_the_slow_libraries():
-    code = "import sys, kernelagent.agent.endpoint.settings; print({'openai', 'genai_prices'} & set(sys.modules))"
+    code = "import sys, kernelagent.agent.llm.endpoint.settings; print({'openai', 'genai_prices'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

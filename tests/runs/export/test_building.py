@@ -9,7 +9,7 @@ import pytest
 import torch
 from exporting import CANDIDATE, imported, rendered
 
-from kernelagent.runs.export.runtime import building
+from kernelagent.export.runtime import building
 
 USE = """
 import sys

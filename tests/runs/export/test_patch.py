@@ -10,8 +10,8 @@ import torch
 from exporting import CANDIDATE, PREPARATION, TASK, imported, kernel_calls, rendered
 from torch import nn
 
-from kernelagent.sandbox.sources import class_sources
-from kernelagent.tasks.task import Task
+from kernelagent.sandbox.judge.qualify.sources import class_sources
+from kernelagent.schema.task import Task
 
 pytestmark = [pytest.mark.filterwarnings("error:ModelNew falls back"), pytest.mark.usefixtures("no_gradients")]
 

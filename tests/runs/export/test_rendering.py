@@ -6,8 +6,8 @@ from exporting import CANDIDATE, CPU, PREPARATION, TASK, rendered
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from kernelagent.runs.export.rendering import comment, literal
-from kernelagent.sandbox.evaluator import Value
+from kernelagent.export.rendering import comment, literal
+from kernelagent.schema.preparation import Value
 
 awkward = st.lists(
     st.sampled_from(["'''", '"""', "\\", "\n", "\r", "'", '"', "\0", "\f", "\u2028", "\u202e", "\ud800", "{{"])

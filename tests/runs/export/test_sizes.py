@@ -2,10 +2,10 @@ import pytest
 import torch
 from exporting import correct, imported, rendered, run_of
 
-from kernelagent.runs.export.rendering import render_module
-from kernelagent.sandbox.evaluator import Form, Formula, ListedSize, Preparation, Span, Value
-from kernelagent.sandbox.verdict import SizeTiming
-from kernelagent.tasks.task import Task
+from kernelagent.export.rendering import render_module
+from kernelagent.schema.preparation import Form, Formula, ListedSize, Preparation, Span, Value
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import SizeTiming
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

@@ -13,8 +13,8 @@ import pytest
 import trials
 
 from kernelagent.errors import MachineError, TaskError, UsageError
-from kernelagent.sandbox.opening import open_evaluator
-from kernelagent.sandbox.settings import JudgeSettings
+from kernelagent.sandbox.devices.opening import open_evaluator
+from kernelagent.schema.settings import JudgeSettings
 
 CANARY = "sk-canary-5e1f"
 EAGER = JudgeSettings(baseline="eager")

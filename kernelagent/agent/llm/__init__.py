@@ -1,0 +1,1 @@
+"""Where replies come from: an endpoint, offline rounds, or files."""

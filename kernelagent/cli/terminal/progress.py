@@ -1,0 +1,129 @@
+"""The view of work under way: a line for each verdict, and in a terminal a live status below them."""
+
+import sys
+import time
+from typing import Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.spinner import Spinner
+
+from kernelagent.agent.observer import Observer
+from kernelagent.cli.terminal import batch_views, views
+from kernelagent.cli.terminal.screen import Screen, print_json, status, text
+from kernelagent.runs import wording
+from kernelagent.runs.batch.record import Batch
+from kernelagent.runs.batch.result import TaskResult
+from kernelagent.runs.exchange import Usage
+from kernelagent.runs.record import Attempt, Run, total_usage
+from kernelagent.schema.verdict import Verdict
+
+
+class Progress(Observer):
+    def __init__(self, *, json: bool) -> None:
+        self.screen = Screen(sys.stderr if json else sys.stdout)
+        self._json = json
+        self.run: Run | None = None
+        self.batch: Batch | None = None
+        self._due = 0
+        self._ended: list[bool] = []
+        """For each task of a batch that has had its turn, whether it went well."""
+        self._replies: list[Usage] = []
+        self._written: dict[str, int] = {}
+        """The characters of each reply that is arriving."""
+        self._told: set[str] = set()
+        self._stage, self._detail, self._since = "Starting", "", time.monotonic()
+        self._spinner = Spinner("dots" if self.screen.console.encoding.startswith("utf") else "line")
+        self._live = Live(
+            console=self.screen.console,
+            get_renderable=self._status,
+            # Seldom, because drawing takes a core from a measurement on the CPU.
+            refresh_per_second=4,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._is_live = self.screen.console.is_interactive
+        self._has_ended = False
+        """After Ctrl-C, the calls that were under way may still tell of a stage."""
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._has_ended = True
+        self._live.stop()
+
+    def started(self, run: Run) -> None:
+        self.run = run
+        views.describe(self.screen, run)
+        if run.answered:
+            self.screen.line(("Stored     ", "dim"), f"{len(run.answered)} of the attempts; {wording.spent(run.usage)}")
+
+    def stage(self, text: str) -> None:
+        if not (self._is_live or self._has_ended) and text != self._stage:
+            self.screen.line(f"{text}...")
+        self._stage, self._detail, self._since = text, "", time.monotonic()
+        self._written = {}
+
+    def writing(self, id: str, characters: int) -> None:
+        self._written = self._written | {id: characters}
+        self._detail = f", {sum(self._written.values()):,} characters"
+
+    def note(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self.screen.line(("Note: ", "yellow"), text)
+
+    def batch_started(self, batch: Batch, tasks: int) -> None:
+        self.batch, self._due = batch, tasks
+        batch_views.describe(self.screen, batch)
+        self.stage(f"{'Qualifying' if batch.manifest.dry_run else 'Working on'} {tasks} of the tasks")
+
+    def task_judged(self, task: str, attempt: Attempt) -> None:
+        if attempt.reply and not attempt.recheck:
+            self._replies.append(attempt.reply.usage)
+        self._judged(f"{task} {attempt.id}", attempt)
+
+    def task_ended(self, result: TaskResult) -> None:
+        self._ended.append(result.state in ("correct", "qualified"))
+        batch_views.ended(self.screen, result)
+
+    def judged(self, attempt: Attempt) -> None:
+        self._judged(attempt.id, attempt)
+
+    def _judged(self, label: str, attempt: Attempt) -> None:
+        if verdict := attempt.result:
+            name, style = status(verdict.status)
+            why = "second check" if attempt.recheck else wording.goal(attempt)
+            gist = wording.gist(verdict) + f", with {wording.constants(attempt.constants)}" * bool(attempt.constants)
+            self.screen.line((label, "bold"), f"  {why:12}  ", (f"{name:13}", style), "  ", gist)
+            for note in verdict.notes:
+                self.note(note)
+
+    def checked(self, verdict: Verdict) -> None:
+        """A verdict of `check`, which is output and not progress."""
+        if not self._json:
+            views.verdict(self.screen, verdict)
+            return
+        # Both streams may be one terminal, where the status would be drawn over this line.
+        self._live.stop()
+        print_json(verdict)
+        self.__enter__()
+
+    def _status(self) -> Group:
+        waited = f"  {time.monotonic() - self._since:.0f} s{self._detail}"
+        self._spinner.update(text=text(self._stage, (waited, "dim")))
+        if self.batch:
+            good = f"{sum(self._ended)} {'qualified' if self.batch.manifest.dry_run else 'correct'}"
+            spent = f"{len(self._replies)} attempts | {wording.spent(total_usage(self._replies))}"
+            return Group(self._spinner, text((f"  {len(self._ended)} of {self._due} tasks, {good} | {spent}", "dim")))
+        if not (run := self.run):
+            return Group(self._spinner)
+        best = run.best
+        timing = best.result.timing if best and best.result else None
+        lead = f"best {best.id}, {timing.speedup:.2f}x" if best and timing else "none correct yet"
+        totals = f"  {len(run.answered)} of {run.header.budget.attempts} attempts | {lead} | {wording.spent(run.usage)}"
+        return Group(self._spinner, text((totals, "dim")))

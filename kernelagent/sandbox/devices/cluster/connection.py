@@ -1,0 +1,130 @@
+"""The main process's handle on the relay."""
+
+import importlib.util
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import NoReturn
+
+from kernelagent.errors import MachineError, TaskError, UsageError
+from kernelagent.sandbox.devices.cluster.messages import Answer, Call, Connected, Failure, Join, Joined, Member
+from kernelagent.sandbox.devices.pool import MemberLost
+from kernelagent.sandbox.evaluator import Stage
+from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
+
+_KNOCK_SECONDS = 10
+_CONNECT_SECONDS = 45
+_INHERITED = ["PATH", "LD_LIBRARY_PATH", "HOME", "TMPDIR", "PYTHONUSERBASE"]
+_ERRORS = {"usage": UsageError, "task": TaskError, "machine": MachineError, "lost": MemberLost}
+
+
+class Connection:
+    def __init__(self, address: str) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise UsageError("--ray needs Ray, which is not installed. In the clone, run: pip install '.[ray]'")
+        self.address = os.environ.get("RAY_ADDRESS") or address if address == "auto" else address
+        if self.address != "auto":
+            _knock(self.address)
+        self._lock, self._closed = threading.Lock(), False
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-Pm", "kernelagent.sandbox.devices.cluster.relay", str(theirs.fileno())],
+                env=_environment(),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,
+                stdout=self._output,
+                stderr=self._output,
+                start_new_session=True,
+                cwd="/",
+            )
+        self._control = Channel(ours)
+
+    def join(self, request: Join) -> list[Member]:
+        try:
+            self._control.send(request)
+            connected = self._control.receive((Connected, Failure), _CONNECT_SECONDS)
+            answer = connected if isinstance(connected, Failure) else self._control.receive((Joined, Failure))
+        except TimeoutError:
+            raise MachineError(
+                f"The Ray cluster at {self.address} did not take this job in {_CONNECT_SECONDS} s. "
+                "Run kernelagent on one of the cluster's nodes, where `ray status` works."
+            ) from None
+        except ChannelClosed:
+            raise self._broken() from None
+        if isinstance(answer, Failure):
+            _raise(answer)
+        return answer.members
+
+    def call(self, call: Call, on_stage: Callable[[Stage], None] | None = None) -> Answer:
+        """Each call has a socket of its own, so that any number can be under way."""
+        ours, theirs = socket.socketpair()
+        with closing(Channel(ours)) as channel:
+            try:
+                with theirs, self._lock:
+                    self._control.send_fds([theirs.fileno()])
+                channel.send(call)
+                while (answer := channel.receive(Answer)).stage:
+                    if on_stage:
+                        on_stage(answer.stage)
+            except ChannelClosed:
+                raise self._broken() from None
+        if answer.failure:
+            _raise(answer.failure)
+        return answer
+
+    def close(self) -> None:
+        """Ray ends a dead driver's actors, and their processes follow."""
+        self._closed = True
+        self._process.kill()
+        with self._lock, self._process:
+            self._control.close()
+            self._output.close()
+
+    def _broken(self) -> MachineError:
+        with self._lock:
+            if self._closed:
+                return MachineError("The evaluator was closed.")
+            size = os.fstat(self._output.fileno()).st_size
+            output = os.pread(self._output.fileno(), 4096, max(0, size - 4096)).decode(errors="replace")
+        last = output.strip().rpartition("\n")[2][:400]
+        return MemberLost(f"The connection to the Ray cluster at {self.address} ended. Ray's last output: {last}")
+
+
+def _raise(failure: Failure) -> NoReturn:
+    raise _ERRORS[failure.cause](failure.message)
+
+
+def _knock(address: str) -> None:
+    """Ray would try a dead address for many minutes, and take `local` as an order to start a cluster."""
+    if not (match := re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", address)) or int(match[2]) > 65535:
+        raise UsageError(
+            f"--ray takes auto, or the head's HOST:PORT (usually port 6379), not {address!r}. "
+            "Run kernelagent on one of the cluster's nodes: Ray Client's ray:// is not supported."
+        )
+    try:
+        socket.create_connection((match[1].strip("[]"), int(match[2])), _KNOCK_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise MachineError(
+            f"Cannot reach the Ray cluster at {address}: {error}. Check the address, and `ray status` on the head."
+        ) from None
+
+
+def _environment() -> dict[str, str]:
+    """An allow-list, so that no key ever enters a process that talks to the cluster."""
+    path = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
+    if (home := Path(__file__).parents[4]).name not in ("site-packages", "dist-packages"):
+        path.append(home)
+    return {name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("RAY_")} | {
+        "PYTHONPATH": ":".join(map(str, path)),
+        # Otherwise, under `uv run`, Ray uploads the working directory.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }

@@ -1,0 +1,90 @@
+"""The devices of a Ray cluster, each as an `Evaluator`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+from kernelagent.errors import UsageError
+from kernelagent.sandbox.devices.cluster.connection import Connection
+from kernelagent.sandbox.devices.cluster.messages import Call, Join, Member
+from kernelagent.sandbox.evaluator import Rival, Stage
+from kernelagent.schema.preparation import Machine, Preparation
+from kernelagent.schema.profile import Trace
+from kernelagent.schema.settings import JudgeSettings
+from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import Verdict
+from kernelagent.tasks.files import MAX_SOURCE_BYTES
+
+
+class RemoteEvaluator:
+    devices = 1
+
+    def __init__(self, connection: Connection, index: int, member: Member) -> None:
+        self._connection, self._index = connection, index
+        self.machine, self.capacity, self.slots = member.machine, member.capacity, member.slots
+
+    def prepare(self, task: Task) -> Preparation:
+        answer = self._connection.call(Call(member=self._index, method="prepare", task=task))
+        assert answer.preparation
+        return answer.preparation
+
+    def autotune(self, task: Task, *, wait: bool = True) -> Preparation:
+        answer = self._connection.call(Call(member=self._index, method="autotune", task=task, wait=wait))
+        assert answer.preparation
+        return answer.preparation
+
+    def machine_for(self, task: Task) -> Machine:
+        return self.machine
+
+    def evaluate(
+        self,
+        task: Task,
+        source: str,
+        seed: int,
+        *,
+        sanitize: bool = False,
+        stock: bool = False,
+        quick: bool = False,
+        rival: Rival | None = None,
+        on_stage: Callable[[Stage], None] | None = None,
+    ) -> Verdict:
+        # Fit for a message, and still too long for the node if it was too long.
+        source = source[: MAX_SOURCE_BYTES + 1].encode(errors="replace").decode()
+        rival = rival and Rival(source=rival.source.encode(errors="replace").decode(), verdict=rival.verdict)
+        call = Call(
+            member=self._index,
+            method="evaluate",
+            task=task,
+            source=source,
+            seed=seed,
+            sanitize=sanitize,
+            stock=stock,
+            quick=quick,
+            rival=rival,
+        )
+        answer = self._connection.call(call, on_stage)
+        assert answer.verdict
+        return answer.verdict
+
+    def trace(self, task: Task, source: str | None = None) -> Trace:
+        source = (source or "").encode(errors="replace").decode()
+        answer = self._connection.call(Call(member=self._index, method="trace", task=task, source=source))
+        assert answer.trace
+        return answer.trace
+
+    def release(self, task: Task) -> None:
+        self._connection.call(Call(member=self._index, method="release", task=task))
+
+    def close(self) -> None:
+        """Closes the connection that all of the cluster's evaluators share."""
+        self._connection.close()
+
+
+@contextmanager
+def join_cluster(
+    address: str, device: str, settings: JudgeSettings, *, confined: bool
+) -> Iterator[list[RemoteEvaluator]]:
+    if device not in ("auto", "cpu", "cuda", "all"):
+        raise UsageError(f"With --ray, --device takes auto, cpu, cuda or all, not {device!r}: Ray assigns the GPUs.")
+    with closing(Connection(address)) as connection:
+        members = connection.join(Join(address=connection.address, device=device, settings=settings, confined=confined))
+        yield [RemoteEvaluator(connection, index, member) for index, member in enumerate(members)]

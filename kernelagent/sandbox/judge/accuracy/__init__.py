@@ -1,0 +1,1 @@
+"""Is one output near enough to the truth?"""

@@ -1,0 +1,1 @@
+"""Is the candidate correct, and if not, why?"""

@@ -1,0 +1,318 @@
+"""Is the candidate correct? One call on each kind of input, on poisoned memory."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.protocol import Ruling, Turn
+from kernelagent.sandbox.harness.values import Inputs, Outputs
+from kernelagent.sandbox.harness.weights import State, gather
+from kernelagent.sandbox.judge.accuracy.domain import Guard
+from kernelagent.sandbox.judge.accuracy.rule import (
+    USUAL_DRAWS,
+    Finding,
+    Others,
+    OwnError,
+    Usual,
+    assess,
+    own_errors,
+    usual,
+)
+from kernelagent.sandbox.judge.checks import diagnosis
+from kernelagent.sandbox.judge.checks.arena import Arena
+from kernelagent.sandbox.judge.checks.causes import Causes
+from kernelagent.sandbox.judge.checks.worker_client import WorkerClient
+from kernelagent.sandbox.judge.comparison import Distance, bound, count_not_finite, distance, scale_of
+from kernelagent.sandbox.judge.inputs.sampler import derive
+from kernelagent.sandbox.judge.inputs.sizes import named, product
+from kernelagent.sandbox.judge.inputs.variants import VARIANTS
+from kernelagent.sandbox.judge.qualify.qualified import QualifiedTask, on_meta, same_shapes
+from kernelagent.sandbox.judge.reference.reference import Reference
+from kernelagent.sandbox.judge.refusal import Stop, refusal
+from kernelagent.schema.profile import Size
+from kernelagent.schema.verdict import Accuracy
+
+T = TypeVar("T")
+_REDRAWS = 3
+"""An edit that the reference took in qualification may leave its domain on another draw."""
+
+
+class Failure(NamedTuple):
+    finding: Finding
+    detail: str
+
+
+class Checks:
+    def __init__(
+        self,
+        reference: Reference,
+        qualified: QualifiedTask,
+        hardware: Hardware,
+        arena: Arena,
+        worker: WorkerClient,
+        seed: int,
+    ) -> None:
+        self.reference, self.qualified, self.hardware = reference, qualified, hardware
+        self.arena, self.worker, self.seed = arena, worker, seed
+        self.variant = "own"
+        """The kind of input in use."""
+        self.size: Size | None = None
+        """The size in use."""
+        self._size_before: Size | None = None
+        """That of the call before, if it was another."""
+        self._nearest: Finding | None = None
+        self._bounds: defaultdict[str, dict[str, Distance]] = defaultdict(dict)
+        self._ordinary: dict[str, dict[str, float]] = {}
+        """By size, each output's RMS on the task's own inputs."""
+        self._homeless: list[str] = []
+        self.usual: dict[tuple[str, str], dict[str, Usual]] = {}
+        """By variant and size, under the present weights."""
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        if self._nearest is None:
+            return None
+        return Accuracy(
+            error=self._nearest.error.l2,
+            allowed=self._nearest.allowed.l2,
+            truth=self.reference.truth_name,
+        )
+
+    def run(self) -> None:
+        """Loads the candidate, and raises `Stop` unless it is right on every kind of input, at every listed size."""
+        # The smallest first, so that a workspace that is sized on the first call shows.
+        sizes = sorted((task_size.size for task_size in self.qualified.task_sizes), key=product)
+        negated = self._check_lone_scales(sizes[0]) if self.reference.scales.lone else None
+        self._homeless = self.worker.load(gather(self.reference.model))
+        for number, size in enumerate(sizes):
+            if number:
+                self.worker.renew()
+            self._check_variants(size)
+        if negated:  # Told last, since any other fault shows there too.
+            self.variant, self.size = "own", sizes[0]
+            raise refusal("wrong", f"{diagnosis.OF_SCALES} {negated.detail}")
+
+    def check_size(self, size: Size, *, outliers: bool = True) -> bool:
+        """Raises `Stop` if it is wrong. False if the reference has no answer at this size."""
+        self.worker.renew()
+        if not (self._check_once("signed", size) or self._check_once("own", size)):
+            return False
+        if outliers:
+            self._check_once("outliers", size)
+        return True
+
+    def is_wrong(self, inputs: Inputs) -> bool:
+        """With no word on why. Which outputs a NaN among the inputs spreads to is free."""
+        sure = any(map(count_not_finite, inputs.tensors))
+        if (like := self._expect(inputs, sure=sure)) is None:
+            return False
+        actual, truth = self._call(inputs, like), self._truth(inputs, like)
+        if any(tensor.isnan().any() for tensor in truth.values()):
+            for name, output in actual.items():
+                if output.shape == truth[name].shape:
+                    actual[name] = torch.where(output.isnan() | truth[name].isnan(), truth[name].to(output), output)
+        return self._first_failure(inputs, actual, truth) is not None
+
+    def confirm(self, inputs: Inputs, actual: Outputs, eager: Outputs) -> None:
+        """For a timed call: eager's output will do, unless they differ. Then the full rule decides."""
+        precision, bounds = self.reference.settings.precision, self._bounds[named(inputs.size)]
+        if all(
+            distance(output, eager[name]).within(bounds.get(name) or bound(output.dtype, precision))
+            for name, output in actual.items()
+        ):
+            return
+        eager.clear()  # The truth needs the room.
+        if failure := self._first_failure(inputs, actual, self._truth(inputs, actual)):
+            raise refusal("wrong", f"{self._causes(inputs, on_meta(actual)).of_a_later_call()} {failure.detail}")
+
+    def answer(self, inputs: Inputs) -> Outputs | None:
+        """Eager's; None if this draw lies outside the reference's domain."""
+        with Guard(ordered_writes=True) if VARIANTS[self.variant].discrete else nullcontext():
+            outputs = _unless_it_raises(lambda: self.reference.run(inputs))
+        return outputs if outputs is not None and self.qualified.usable(outputs) else None
+
+    def _check_once(self, variant: str, size: Size) -> bool:
+        if variant not in self.qualified.preparation.variants:
+            return False
+        self.variant = variant
+        if (drawn := self._try_draw(size)) is None or not self.arena.fits(*drawn):
+            return False
+        self._move_to(size)
+        if fault := self._fault(*drawn):
+            raise refusal("wrong", fault)
+        return True
+
+    def _move_to(self, size: Size) -> None:
+        self._size_before, self.size = None if size == self.size else self.size, size
+
+    def _check_variants(self, size: Size) -> None:
+        self._move_to(size)
+        faults: dict[str, str] = {}
+        variants = self.qualified.preparation.variants
+        for self.variant in variants:
+            if fault := self._check_variant(size):
+                faults[self.variant] = fault
+                if self.variant == "own":
+                    break
+            self._size_before = None
+        if faults:
+            cause = diagnosis.pattern(list(faults), [name for name in variants if name not in faults])
+            raise refusal("wrong", " ".join(filter(None, [cause, faults.get("signed") or next(iter(faults.values()))])))
+
+    def _check_variant(self, size: Size) -> str | None:
+        faults = (self._check_call(size, call) for call in range(self.reference.sampler.calls(self.variant, size)))
+        return next(filter(None, faults), None)
+
+    def _check_call(self, size: Size, call: int) -> str | None:
+        for again in range(_REDRAWS if VARIANTS[self.variant].edited else 1):
+            inputs = self._draw(size, *[again] * again, call=call)
+            if (like := self._expect(inputs, sure=self.variant == "own")) is not None:
+                return self._fault(inputs, like)
+        return None
+
+    def _check_lone_scales(self, size: Size) -> Failure | None:
+        self.size, failure = size, None
+        with self.reference.lone_scales_negated():
+            self.worker.load(gather(self.reference.model))
+            if drawn := self._try_draw(size, "negated"):
+                failure = self._first_failure(drawn[0], self._call(*drawn), self._truth(*drawn))
+        self._bounds.clear()
+        self.usual.clear()
+        return failure
+
+    def _draw(self, size: Size, *labels: object, call: int = 0) -> Inputs:
+        seed = derive(self.seed, "check", self.variant, *size.values(), *labels)
+        sampler = self.reference.sampler
+        calls = max(1, sampler.calls(self.variant, size))
+        return sampler.draw(self.variant, seed - seed % calls + call, size)
+
+    def _try_draw(self, size: Size, *labels: object) -> tuple[Inputs, Outputs] | None:
+        """With eager's outputs on the meta device. None if the task or the reference has no answer here."""
+        inputs = _unless_it_raises(lambda: self._draw(size, *labels))
+        if (
+            inputs is None
+            or not self.qualified.like_listed(inputs)
+            or (like := self._expect(inputs, sure=False)) is None
+        ):
+            return None
+        return inputs, like
+
+    def _expect(self, inputs: Inputs, *, sure: bool) -> Outputs | None:
+        """Eager's outputs, on the meta device. `sure`: these inputs are known to lie in the reference's domain."""
+        outputs = self.reference.run(inputs) if sure else self.answer(inputs)
+        return None if outputs is None else on_meta(outputs)
+
+    def _fault(self, inputs: Inputs, like: Outputs) -> str | None:
+        try:
+            actual = self._call(inputs, like)
+        except Stop as stop:
+            if isinstance(stop.outcome, Ruling) and VARIANTS[self.variant].edited:
+                verdict = stop.outcome.verdict
+                verdict.message = f"On {VARIANTS[self.variant].description}: {verdict.message}"
+            raise
+        truth = self._truth(inputs, like)
+        if self.variant == "own":
+            self._ordinary[named(inputs.size)] = {name: scale_of(tensor).rms for name, tensor in truth.items()}
+        # Elsewhere a wide bound has other causes: large values, or the error at another size.
+        thorough = VARIANTS[self.variant].keeps_scale and inputs.size == self.reference.sampler.size
+        if not (failure := self._first_failure(inputs, actual, truth, thorough=thorough)):
+            return None
+        del truth
+        causes, cause = self._causes(inputs, like), ""
+        if self._size_before:
+            cause = causes.of_a_new_size(self._size_before)
+        elif self.variant == "own":
+            cause = causes.of_a_first_call(
+                failure.finding, actual, self._homeless, self.seed, tight=self.qualified.tight
+            )
+        return f"{cause} {failure.detail}".lstrip()
+
+    def _causes(self, inputs: Inputs, like: Outputs) -> Causes:
+        def rerun(state: State) -> Outputs:
+            self.worker.load(state)
+            return self._call(inputs, like)
+
+        def is_right(again: Outputs) -> bool:
+            return not self._first_failure(inputs, again, self._truth(inputs, like))
+
+        return Causes(self.reference, inputs, rerun, is_right)
+
+    def _call(self, inputs: Inputs, like: Outputs) -> Outputs:
+        if self.qualified.tight:
+            self.hardware.release()
+        calls = self.arena.plan([inputs], [like])
+        self.arena.fill(calls, [inputs])
+        turn_result = self.worker.take_turn(Turn(calls=calls, timed=False))
+        return self.worker.outputs(calls, [inputs], turn_result.report)[0]
+
+    def _truth(self, inputs: Inputs, like: Outputs) -> Outputs:
+        while True:
+            try:
+                truth = self.reference.truth(inputs, like)
+            except torch.OutOfMemoryError:
+                if not self.reference.narrow_truth():
+                    raise
+            else:
+                # A shape that depends on the values may come out otherwise in float64.
+                return truth if same_shapes(truth, like) else self.reference.run(inputs)
+
+    def _first_failure(
+        self, inputs: Inputs, actual: Outputs, truth: Outputs, *, thorough: bool = False
+    ) -> Failure | None:
+        size, actual = inputs.size, self.reference.in_order(actual)
+        others = Others(
+            partial(self._errors_at_the_largest_size, size), partial(self._usual_at, size), self._ordinary_at(size)
+        )
+        findings, truth = assess(
+            self.reference,
+            VARIANTS[self.variant],
+            inputs,
+            actual,
+            truth,
+            derive(self.seed, "jitter"),
+            others,
+            thorough=thorough,
+        )
+        for finding in findings:
+            if not finding.passes:
+                where = VARIANTS[self.variant].description
+                return Failure(finding, diagnosis.mismatch(finding, actual[finding.name], truth[finding.name], where))
+            if self.variant == "own":
+                self._bounds[named(inputs.size)].setdefault(finding.name, finding.allowed)
+            if self._nearest is None or _nearness(finding) > _nearness(self._nearest):
+                self._nearest = finding
+        return None
+
+    def _errors_at_the_largest_size(self, here: Size) -> dict[str, OwnError]:
+        """On a few elements PyTorch is often exact by luck, and at an unlisted size only eager's error is known."""
+        largest = self.reference.sampler.size
+        if here == largest or (drawn := self._try_draw(largest)) is None:
+            return {}
+        return own_errors(self.reference, drawn[0], self._truth(*drawn), self._ordinary_at(largest)).errors
+
+    def _ordinary_at(self, size: Size) -> dict[str, float]:
+        return self._ordinary.get(named(size), {}) if VARIANTS[self.variant].edited else {}
+
+    def _usual_at(self, size: Size) -> dict[str, Usual]:
+        if (key := (self.variant, named(size))) not in self.usual:
+            draws = filter(None, (self._try_draw(size, "usual", number) for number in range(USUAL_DRAWS)))
+            self.usual[key] = usual(own_errors(self.reference, drawn[0], self._truth(*drawn), {}) for drawn in draws)
+        return self.usual[key]
+
+
+def _unless_it_raises(work: Callable[[], T]) -> T | None:
+    try:
+        return work()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # noqa: BLE001 - the task's own code
+        return None
+
+
+def _nearness(finding: Finding) -> float:
+    return finding.error.l2 / finding.allowed.l2 if finding.allowed.l2 else -1

@@ -1,0 +1,1 @@
+"""On which inputs, and at which sizes, is a candidate checked?"""

@@ -1,0 +1,1 @@
+"""Can verdicts on this task be trusted, and on which inputs?"""

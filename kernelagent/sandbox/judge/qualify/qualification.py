@@ -1,0 +1,233 @@
+"""Can any verdict on this task be trusted? Found out before a token is spent."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from kernelagent.sandbox.harness.buffer import lay_out
+from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint
+from kernelagent.sandbox.harness.weights import gather
+from kernelagent.sandbox.judge.accuracy.rule import own_errors
+from kernelagent.sandbox.judge.comparison import alike, bound, count_not_finite, distance
+from kernelagent.sandbox.judge.inputs.sizes import named
+from kernelagent.sandbox.judge.inputs.variants import VARIANTS
+from kernelagent.sandbox.judge.qualify.admission import Admission
+from kernelagent.sandbox.judge.qualify.qualified import (
+    SEED,
+    QualifiedTask,
+    TaskSize,
+    input_values,
+    on_meta,
+    same_shapes,
+    tensor_values,
+)
+from kernelagent.sandbox.judge.qualify.sources import class_sources
+from kernelagent.sandbox.judge.qualify.steps import Fatal, Steps
+from kernelagent.sandbox.judge.qualify.survey import Survey
+from kernelagent.sandbox.judge.reference.reference import Reference
+from kernelagent.sandbox.judge.reference.weights import batch_norms
+from kernelagent.sandbox.judge.refusal import Unfit
+from kernelagent.schema.profile import Size
+
+GIB = 1 << 30
+
+
+class Qualification:
+    """What holds for the task as a whole is looked into at its largest listed size."""
+
+    def __init__(self, reference: Reference, hardware: Hardware, steps: Steps) -> None:
+        self.reference, self.hardware, self.steps = reference, hardware, steps
+        self.qualified = QualifiedTask()
+        self.facts = self.qualified.preparation
+        self.facts.notes = steps.notes
+        self.size: Size | None = None
+        """The listed size that is being run for the first time, and so is to blame for a failure."""
+        self._drawn: Inputs | None = None
+
+    def run(self, *, cautious: bool) -> QualifiedTask:
+        own = self._walk_task_sizes()
+        self._require_agreement(self._inputs(), own)
+        self._make_sensitive(self._inputs(), own)
+        del own
+        admission = Admission(self.reference, self.qualified, self.steps)
+        self.steps.failure("choices", lambda: admission.find_choices(self._inputs()))
+        admission.admit_weights(self._inputs())
+        self._try_variants(self.reference.run(self._inputs()))
+        self._choose_truth()
+        admission.admit_inputs()
+        if self.reference.sizes:
+            Survey(self.reference, self.qualified, self.steps, self.hardware.memory_bytes).run(cautious=cautious)
+        self.reference.forget_float64()
+        self.hardware.release()
+        self.steps.optional("sources", "The model is not shown the source of imported classes", self._find_sources)
+        return self.qualified
+
+    def _inputs(self, size: Size | None = None) -> Inputs:
+        """The last draw is kept, since a large one takes a while."""
+        size = size or self.reference.sampler.size
+        if self._drawn is None or self._drawn.size != size:
+            self._drawn = None
+            self._drawn = self.reference.sampler.draw("own", SEED, size)
+        return self._drawn
+
+    def _walk_task_sizes(self) -> Outputs:
+        """Returns the outputs at the largest size."""
+        sizes = self.reference.sizes or [{}]
+        for self.size in sizes:
+            self._find_mutable(self._inputs(self.size))
+        stored, loose = gather(self.reference.model)
+        self.facts.weights, self.facts.keeps_inputs = tensor_values(stored), not self.reference.mutable
+        self.qualified.weight_bytes = lay_out([*stored.values(), *loose.values()], packed=True)[1]
+        largest: Outputs = {}
+        for self.size in sizes:
+            own = self._add_task_size(self.size)
+            largest = own if self.size == self.reference.sampler.size else largest
+        self.size = None
+        return largest
+
+    def _find_mutable(self, inputs: Inputs) -> None:
+        self.steps.announce(None)
+        before = [(tensor._version, fingerprint(tensor)) for tensor in inputs.tensors]
+        self.reference.run(inputs)
+        after = [(tensor._version, fingerprint(tensor)) for tensor in inputs.tensors]
+        if changed := [index for index, state in enumerate(before) if state != after[index]]:
+            self.reference.mutable, self._drawn = sorted({*self.reference.mutable, *changed}), None
+
+    def _add_task_size(self, size: Size) -> Outputs:
+        inputs = self._inputs(size)
+        with _peak_memory(self.hardware) as peak:
+            own = self.reference.run(inputs)
+        task_size = TaskSize(
+            size, input_values(inputs, self.reference.sampler.changing), tensor_values(own), on_meta(own)
+        )
+        self.qualified.task_sizes.append(task_size)
+        if not self.qualified.like_listed(inputs):
+            raise Unfit(
+                f"get_inputs returns other arguments than at {named(self.qualified.task_sizes[0].size)}. Their number, "
+                "types and ranks must be the same at every size. Write a task for each kind of call."
+            )
+        self.qualified.note_sizes(task_size, inputs, own)
+        self._require_room(task_size, max(peak[0], task_size.output_bytes))
+        bad = sum(map(count_not_finite, own.values()))
+        if bad and bad == sum(tensor.numel() for tensor in own.values()):
+            raise Unfit("The reference's output is all NaN or infinite on the task's own inputs.")
+        self.qualified.has_infinities |= bad > 0
+        return own
+
+    def _require_room(self, task_size: TaskSize, peak: int) -> None:
+        """The shared buffer, the judge's inputs, eager's kept output and a running baseline, and the worker's two."""
+        inputs, outputs, weights = task_size.input_bytes, task_size.output_bytes, self.qualified.weight_bytes
+        needed = max(inputs + outputs, weights) + inputs + 3 * outputs + peak + 3 * weights
+        if needed > 0.95 * self.hardware.memory_bytes:
+            raise Unfit(
+                f"Judging this task takes about {needed / GIB:.1f} GiB ({inputs / GIB:.1f} of input, "
+                f"{outputs / GIB:.1f} of output, {weights / GIB:.1f} of weights), and the device has "
+                f"{self.hardware.memory_bytes / GIB:.1f}. Make the batch smaller, or use a larger device."
+            )
+        task_size.needed_bytes, task_size.tight = needed, needed > self.hardware.memory_bytes / 4
+
+    def _require_agreement(self, inputs: Inputs, own: Outputs) -> None:
+        again = self.reference.run(inputs)
+        # With room for atomics in a half type.
+        if not same_shapes(again, own) or any(
+            distance(again[name], tensor).l2 > 4 * bound(tensor.dtype, "strict").l2 for name, tensor in own.items()
+        ):
+            cause = "dropout: use --mode eval" if self.reference.settings.mode == "train" else "torch.rand in forward"
+            raise Unfit(
+                "The reference disagrees with itself: two calls on the same input give different outputs. "
+                f"It keeps state between calls, or draws random numbers (such as {cause})."
+            )
+
+    def _make_sensitive(self, inputs: Inputs, own: Outputs) -> None:
+        """If the output hardly depends on the input, hardly anything is checked."""
+        if not batch_norms(self.reference.model):
+            return
+        other = self.reference.run(self.reference.sampler.draw("own", SEED + 1))
+        if any(
+            distance(other[name], tensor).l2 > 100 * bound(tensor.dtype, "strict").l2 for name, tensor in own.items()
+        ):
+            return
+        self.reference.settles_statistics = True
+        try:
+            self.reference.reseed(SEED)
+        except ValueError:  # One value a channel has no statistics.
+            self.reference.settles_statistics = False
+
+    def _try_variants(self, own: Outputs) -> None:
+        sampler, moved = self.reference.sampler, []
+
+        def attempt(name: str) -> None:
+            moved.append(any([self._moves(name, task_size, own) for task_size in self.qualified.task_sizes]))  # noqa: C419
+            self.facts.variants.append(name)
+
+        attempt("own")
+        self.facts.skipped_variants = sampler.skipped
+        for name in list(VARIANTS)[1:] if sampler.continuous else []:
+            if name not in sampler.skipped and not VARIANTS[name].edited:
+                self.steps.optional(name, f"Not checked on {VARIANTS[name].description}", partial(attempt, name))
+        if not sampler.continuous and any(
+            value.dtype.startswith(("float", "bfloat")) for value in self.qualified.task_sizes[0].inputs
+        ):
+            self.facts.notes.append(
+                "Not checked on signed or scaled inputs, since the task's have few distinct values."
+            )
+        if any(moved) and not moved[0]:
+            self.facts.notes.append("The task's own inputs hardly move its output, so only the variants check much.")
+        if not any(moved):
+            raise Unfit("The reference gives the same output for every input, so a constant would pass as a kernel.")
+
+    def _moves(self, variant: str, task_size: TaskSize, own: Outputs) -> bool:
+        """Raises if the variant lies outside the reference's domain. `own` is of the largest size."""
+        inputs = self.reference.sampler.draw(variant, SEED + 1, task_size.size)
+        outputs = self.reference.run(inputs)
+        if variant != "own" and not self.qualified.usable(outputs):
+            raise Unfit("the reference's output is not finite")
+        self.qualified.note_sizes(task_size, inputs, outputs)
+        return task_size.size == self.reference.sampler.size and not (same_shapes(outputs, own) and alike(outputs, own))
+
+    def _find_sources(self) -> None:
+        self.facts.sources = class_sources(self.reference.model)
+
+    def _choose_truth(self) -> None:
+        """float32 is tried for a half type even where float64 runs, since that may not fit beside a candidate."""
+        reference = self.reference
+        if any(dtype.itemsize <= 2 for dtype in reference.dtypes(self._inputs())):
+            reference.has_float64, reference.has_float32 = False, True
+            reference.has_float32 = self.steps.failure("float32", self._try_truth) is None
+            reference.forget_float64()
+        other, reference.has_float64 = "float32" if reference.has_float32 else "the reference itself", True
+        works = self.steps.optional("float64", f"The truth is {other}, not float64", self._try_truth)
+        reference.has_float64 = self.qualified.has_float64 = works
+        reference.forget_float64()
+        self.hardware.release()
+
+    def _try_truth(self) -> None:
+        inputs, wide = self._inputs(), self.reference.truth_name
+        like = on_meta(self.reference.run(inputs))
+        truth = self.reference.truth(inputs, like)
+        if not same_shapes(truth, like):
+            raise Unfit(f"its outputs have other shapes in {wide}")
+        self.hardware.release()
+        for name, own in own_errors(self.reference, inputs, truth, {}).errors.items():
+            self.reference.uses_tf32 |= own.uses_tf32
+            if bound(like[name].dtype, self.reference.settings.precision, *own).l2 >= 1:
+                raise Fatal(
+                    f"The reference's {name} is mostly rounding noise: it is off from {wide} by {own.error.l2:.2g} of "
+                    "its own size, so a kernel that returned zeros would be as accurate."
+                )
+        self.facts.uses_tf32 = self.reference.uses_tf32
+
+
+@contextmanager
+def _peak_memory(hardware: Hardware) -> Iterator[list[int]]:
+    peak = [0]
+    if hardware.device.type != "cuda":
+        yield peak
+        return
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    yield peak
+    peak[0] = torch.cuda.max_memory_allocated() - before

@@ -1,0 +1,1 @@
+"""What is the right answer, and under which weights?"""

@@ -1,0 +1,220 @@
+"""What is the right answer? The reference, under changed weights, as PyTorch runs it and in float64."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from kernelagent.sandbox.harness.buffer import exact_copy, footprint
+from kernelagent.sandbox.harness.modules import OnDevice, cast_model, load_task, seed_all
+from kernelagent.sandbox.harness.protocol import Job
+from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
+from kernelagent.sandbox.harness.weights import gather, load_weights
+from kernelagent.sandbox.judge.inputs.sampler import Sampler, derive, seeds_ignored
+from kernelagent.sandbox.judge.inputs.sizes import listed_sizes, product
+from kernelagent.sandbox.judge.inputs.variants import skipped_variants
+from kernelagent.sandbox.judge.reference import weights, widening
+from kernelagent.sandbox.judge.reference.copying import copied
+from kernelagent.sandbox.judge.reference.scales import Scales
+from kernelagent.sandbox.judge.refusal import Unfit
+from kernelagent.schema.profile import Size
+
+
+class Reference:
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.settings, self.device = job.settings, device
+        self.module, self.init_arguments = load_task(job.task, device)
+        for name in ("Model", "get_inputs"):
+            if not callable(getattr(self.module, name, None)):
+                raise Unfit(f"{job.task.filename} defines no {name}. A task needs `Model` and `get_inputs()`.")
+        self.sizes, skipped = listed_sizes(self.module), skipped_variants(self.module)
+        self.were_constant: list[str] = []
+        """The weights that `Model` starts at the same values every time."""
+        pair = self._construct(1), self._construct(2)
+        self._fixed, self.drawn_attributes = weights.fixed_parameters(*pair), weights.drawn_attributes(*pair)
+        self.scales = Scales.found_in(*pair)
+        del pair
+        self.model = self._make(0)
+        largest: Size = max(self.sizes, key=product, default={})
+        self.sampler = Sampler(self.module.get_inputs, device, self.settings.dtype, largest, skipped)
+        self.settles_statistics = False
+        self.compiled: Callable[..., Any] | None = None
+        self.mutable: list[int] = []
+        """The input tensors that the reference changes."""
+        self.choices: set[str] = set()
+        """The kinds of tie that it uses the outcome of: `promised` as by argmax, and `open` as by topk."""
+        self.unordered: dict[str, int] = {}
+        """The outputs whose order PyTorch leaves open, and along which axis."""
+        self.has_float64 = True
+        self.has_float32 = False
+        """Whether its type is a half type, and it also runs in float32."""
+        self._float32_fits = True
+        self.uses_tf32 = False
+        """Whether PyTorch, at its defaults, uses TF32 for this task."""
+        self._wide: nn.Module | None = None
+
+    def baselines(self, size: Size) -> dict[str, Callable[..., Any]]:
+        """At a size that is not listed, torch.compile would have to compile again."""
+        if self.compiled is None or (size and size not in self.sizes):
+            return {"eager": self.model}
+        return {"eager": self.model, "compile": self.compiled}
+
+    def reseed(self, seed: int) -> None:
+        """New weights, in place, so that the compiled model has them too."""
+        self._float32_fits = True
+        load_weights(self.model, gather(self._make(derive(seed, "weights"))))
+        if self.settles_statistics:
+            weights.settle_statistics(self.model, lambda: self.run(self.sampler.draw("own", derive(seed, "norms"))))
+        self.forget_float64()
+
+    @contextmanager
+    def lone_scales_negated(self) -> Iterator[None]:
+        def negate() -> None:
+            for name in self.scales.lone:
+                self.model.get_parameter(name).data.neg_()
+                self.forget_float64()
+
+        negate()
+        try:
+            yield
+        finally:
+            negate()
+
+    @contextmanager
+    def scales_unvaried(self, seed: int) -> Iterator[None]:
+        """With none of them negated or zero. It leaves the weights of this seed."""
+        admitted, self.scales.admitted = self.scales.admitted, {}
+        try:
+            self.reseed(seed)
+            yield
+        finally:
+            self.scales.admitted = admitted
+            self.reseed(seed)
+
+    @property
+    def truth_name(self) -> Literal["float64", "float32", "reference"]:
+        return "float64" if self.has_float64 else "float32" if self.has_float32 and self._float32_fits else "reference"
+
+    def forget_float64(self) -> None:
+        """Or the float32 copy that stands in for it."""
+        self._wide = None
+
+    def narrow_truth(self) -> bool:
+        """For the rest of this trial, since it does not fit beside this candidate. False if none is narrower."""
+        was, self._wide = self.truth_name, None
+        self.has_float64, self._float32_fits = False, was == "float64"
+        return was != "reference"
+
+    def run(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Outputs:
+        """Leaves `inputs` as they are."""
+        own = self.disposable(inputs)
+        output = (self.model if model is None else model)(*own.arguments())
+        return self.in_order(flatten(output, self.device)) | self.changed_inputs(own)
+
+    def in_order(self, outputs: Outputs) -> Outputs:
+        return outputs | {name: outputs[name].sort(axis).values for name, axis in self.unordered.items()}
+
+    def disposable(self, inputs: Inputs) -> Inputs:
+        return inputs.map(lambda index, tensor: exact_copy(tensor) if index in self.mutable else tensor)
+
+    def changed_inputs(self, inputs: Inputs) -> Outputs:
+        return {f"input tensor {index} after the call": footprint(inputs.tensors[index]) for index in self.mutable}
+
+    def dtypes(self, inputs: Inputs) -> set[torch.dtype]:
+        """The floating types of the inputs and the weights."""
+        return {tensor.dtype for tensor in (*inputs.tensors, *self.model.parameters()) if tensor.is_floating_point()}
+
+    def truth(
+        self,
+        inputs: Inputs,
+        like: Outputs | None = None,
+        jitter: Callable[[Tensor], None] | None = None,
+        *,
+        in_weights: bool = False,
+        mode: AbstractContextManager[Any] | None = None,
+    ) -> Outputs:
+        """The output in the widest type that runs, without TF32. `jitter` changes an input in place."""
+        wide = {"float64": torch.float64, "float32": torch.float32}.get(self.truth_name)
+
+        def widened(index: int, tensor: Tensor) -> Tensor:
+            moves = jitter is not None and index in self.sampler.continuous
+            if tensor.is_floating_point() and (moves or wide):
+                tensor = exact_copy(tensor, wide)
+            if jitter and moves:
+                jitter(footprint(tensor))
+            return tensor
+
+        if wide and self._wide is None:
+            self._wide = widening.widened(self.model, wide)
+        model = self._wide if wide else self.model
+        if jitter and (in_weights or not self.sampler.continuous):  # Token ids can't be jittered.
+            model = _jittered(model, jitter)
+        inputs, own = inputs.map(widened), self.dtypes(inputs)
+        with ExitStack() as stack:
+            stack.enter_context(widening.computing(wide, own) if wide else nullcontext())
+            stack.enter_context(nullcontext() if self.has_float64 else tf32(False))
+            stack.enter_context(mode or nullcontext())
+            outputs = self.run(inputs, model)
+        return {name: _narrowed(tensor, (like or {}).get(name, tensor)) for name, tensor in outputs.items()}
+
+    def _make(self, seed: int) -> nn.Module:
+        model = self._construct(seed)
+        self.were_constant = weights.randomise(model, self._fixed)
+        self.scales.vary(model)
+        return model
+
+    def _construct(self, seed: int) -> nn.Module:
+        def on(device: torch.device) -> Any:
+            arguments = self.init_arguments()
+            seed_all(seed)
+            with seeds_ignored(), device, OnDevice(self.device):
+                return self.module.Model(*arguments)
+
+        try:
+            model = on(self.device)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError):
+            model = on(torch.device("cpu"))
+        if not isinstance(model, nn.Module):
+            raise Unfit("The task's Model is not a torch.nn.Module.")
+        model.to(self.device).train(self.settings.mode == "train")
+        cast_model(model, self.settings.dtype)
+        return model
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.cudnn]
+    name: str = "allow_tf32"
+    value: object = allowed
+    try:
+        before = [switch.allow_tf32 for switch in switches]
+    except RuntimeError:
+        # The task has used the newer switches, and PyTorch refuses a mixture.
+        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        name, value = "fp32_precision", "tf32" if allowed else "ieee"
+        before = [switch.fp32_precision for switch in switches]
+    for switch in switches:
+        setattr(switch, name, value)
+    try:
+        yield
+    finally:
+        for switch, was in zip(switches, before, strict=True):
+            setattr(switch, name, was)
+
+
+def _jittered(model: Any, jitter: Callable[[Tensor], None]) -> Any:
+    model = copied(model)
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            jitter(footprint(weight.data))
+    return model
+
+
+def _narrowed(truth: Tensor, like: Tensor) -> Tensor:
+    """Kept in float32 unless the output is float64: half the memory, and far below every bound."""
+    return truth.float() if truth.dtype == torch.float64 and like.dtype != torch.float64 else truth

@@ -1,0 +1,1 @@
+"""How fast is a correct candidate, and what must it beat?"""

@@ -1,0 +1,127 @@
+"""Times each operator of one eager call.
+
+This runs in the judge, so it does without PyTorch's profiler: once attached, that slows a process's launches for good,
+and would flatter every candidate.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.values import Inputs
+from kernelagent.sandbox.judge.timing import work
+from kernelagent.sandbox.judge.timing.rates import measure
+from kernelagent.schema.profile import Floor, Operator, Profile, Rates
+from kernelagent.schema.settings import Precision
+
+_LISTED = 30
+_SHORT_MS = 50
+_HEAD_START_CYCLES = 200_000
+"""About 0.1 ms: the GPU spins while Python launches the operator, so that the launch is not in the operator's time."""
+
+
+class Profiler:
+    def __init__(self, hardware: Hardware, precision: Precision, known: Rates | None) -> None:
+        self._hardware, self._precision, self._rates = hardware, precision, known
+
+    def run(self, model: nn.Module, inputs: Inputs, *, tf32: bool) -> Profile:
+        """The model has been called on such inputs before. `tf32`: cuDNN may be using TF32 for it."""
+        self._rates = self._rates or measure(self._hardware)
+        first = self._record(model, inputs, self._rates, tf32)
+        # The recorder's own start can outweigh a short operator.
+        return first if first.busy_ms > _SHORT_MS else self._record(model, inputs, self._rates, tf32)
+
+    def _record(self, model: nn.Module, inputs: Inputs, rates: Rates, tf32: bool) -> Profile:
+        recorder = _Recorder(self._hardware, work.Traffic([*inputs.tensors, *model.parameters(), *model.buffers()]))
+        arguments = inputs.arguments()
+        self._hardware.flush()
+        with recorder:
+            output = model(*arguments)
+        self._hardware.synchronize()
+        operators = _grouped(recorder.steps)
+        moved = recorder.traffic.total(output)
+        seconds = sum(work.least_seconds(step.arithmetic, self._precision, rates, tf32) for step in recorder.steps)
+        return Profile(
+            operators=operators[:_LISTED],
+            calls=len(recorder.steps),
+            busy_ms=sum(operator.ms for operator in operators),
+            rates=rates,
+            floor=Floor(
+                bytes=moved,
+                flops=sum(operator.flops for operator in operators),
+                memory_ms=1000 * moved / rates.bytes_per_second,
+                compute_ms=1000 * seconds,
+                call_ms=rates.call_ms,
+            ),
+        )
+
+
+class _Step(NamedTuple):
+    name: str
+    arguments: str
+    arithmetic: work.Arithmetic
+    bytes: int
+    milliseconds: Callable[[], float]
+    """To be called once the device is done."""
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, hardware: Hardware, traffic: work.Traffic) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.steps: list[_Step] = []
+        self.traffic = traffic
+        self._timed = _timed_on_a_gpu if hardware.device.type == "cuda" else _timed_on_a_cpu
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and guarding against that would import the compiler, which takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if func.is_view or name in work.FREE:
+            return func(*args, **kwargs)
+        result, milliseconds = self._timed(lambda: func(*args, **kwargs))
+        given = work.tensors((args, kwargs))
+        moved = self.traffic.add(name, given, work.tensors(result))
+        arithmetic = work.arithmetic(func, args, kwargs, result)
+        self.steps.append(_Step(name, _shapes(given), arithmetic, moved, milliseconds))
+        return result
+
+
+def _timed_on_a_cpu(call: Callable[[], Any]) -> tuple[Any, Callable[[], float]]:
+    start = time.perf_counter()
+    result = call()
+    seconds = time.perf_counter() - start
+    return result, lambda: 1000 * seconds
+
+
+def _timed_on_a_gpu(call: Callable[[], Any]) -> tuple[Any, Callable[[], float]]:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    start.record()
+    result = call()
+    end.record()
+    return result, lambda: start.elapsed_time(end)
+
+
+def _shapes(tensors: list[Tensor]) -> str:
+    shapes = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors[:4]]
+    return ", ".join(shapes) + (f" and {len(tensors) - 4} more" if len(tensors) > 4 else "")
+
+
+def _grouped(steps: list[_Step]) -> list[Operator]:
+    groups: dict[tuple[str, str], Operator] = {}
+    for step in steps:
+        first = Operator(name=step.name, arguments=step.arguments, calls=0, ms=0, flops=0, bytes=0)
+        group = groups.setdefault((step.name, step.arguments), first)
+        group.calls += 1
+        group.ms += step.milliseconds()
+        group.flops += step.arithmetic.flops
+        group.bytes += step.bytes
+    return sorted(groups.values(), key=lambda group: -group.ms)

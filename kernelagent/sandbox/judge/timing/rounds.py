@@ -1,0 +1,319 @@
+"""One measurement: rounds in which each contender takes the same new inputs, in random order."""
+
+import ctypes
+import itertools
+import math
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from kernelagent.sandbox.harness.aliasing import aliases
+from kernelagent.sandbox.harness.caller import REHEARSAL_MS, Caller
+from kernelagent.sandbox.harness.graphs import Model
+from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.protocol import Report, Turn
+from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
+from kernelagent.sandbox.harness.weights import gather
+from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.worker_client import TurnResult, WorkerClient
+from kernelagent.sandbox.judge.inputs.sampler import derive
+from kernelagent.sandbox.judge.qualify.qualified import TaskSize, same_shapes
+from kernelagent.sandbox.judge.refusal import Stop, refusal
+from kernelagent.sandbox.judge.timing import estimates
+from kernelagent.sandbox.judge.timing.baselines import Baselines
+from kernelagent.sandbox.judge.timing.estimates import CANDIDATE, RIVAL, Round
+from kernelagent.schema.baselines import BASELINES
+
+FEWEST_ROUNDS = 5
+"""For a candidate so slow that more would use up its time."""
+SECONDS_ON_A_GPU, SECONDS_ON_A_CPU = 2, 1
+"""Past these, rounds end even if the interval is wider than was asked."""
+WIDE_INTERVAL, OVERTIME = 0.015, 4
+"""Launch times scatter. On a GPU, an interval that is still wider gets up to so many times as long."""
+_IDLE_ROUNDS = 5
+_SURPRISE_EVERY = 8
+
+
+class Schedule(NamedTuple):
+    """What one turn holds."""
+
+    calls: int
+    rehearsed: bool
+
+    @property
+    def draws(self) -> int:
+        return self.calls + self.rehearsed
+
+
+def schedule(task_size: TaskSize, hardware: Hardware) -> Schedule:
+    milliseconds = task_size.eager_ms
+    on_gpu = hardware.device.type == "cuda"
+    if task_size.tight or milliseconds > (10 if on_gpu else 1):
+        return Schedule(calls=1, rehearsed=False)
+    return Schedule(calls=9 if on_gpu and milliseconds < 1 else 1, rehearsed=True)
+
+
+class Draw(NamedTuple):
+    """One round's turn, and the inputs of its calls and then of its rehearsal."""
+
+    turn: Turn
+    batch: list[Inputs]
+
+
+class Goal(NamedTuple):
+    """When a measurement has had enough rounds."""
+
+    rounds: int
+    interval: float
+    """The width of the speed-up's 95% interval, relative to the speed-up."""
+    checked: int = 0
+    """Rounds of the candidate alone, which only check it, make up this number."""
+
+
+@dataclass
+class Contender:
+    """A candidate's worker, and how it is timed."""
+
+    worker: WorkerClient
+    variant: str = "own"
+    replay: bool = False
+    restride: bool = False
+
+    def turn(self, turn: Turn) -> Turn:
+        return turn.model_copy(update={"replay": self.replay, "restride": self.restride})
+
+
+@dataclass
+class Lineup:
+    candidate: Contender
+    baselines: list[str] = field(default_factory=list)
+    rival: Contender | None = None
+    """Its outputs are not delivered, or the candidate could copy them. It is dropped if it fails."""
+
+
+class Rounds:
+    """At one size."""
+
+    def __init__(self, checks: Checks, baselines: Baselines, task_size: TaskSize) -> None:
+        self._checks, self._baselines, self._task_size = checks, baselines, task_size
+        self._reference, self._qualified, self._arena = checks.reference, checks.qualified, checks.arena
+        self._schedule, self._caller = schedule(task_size, checks.hardware), Caller(checks.hardware)
+        self._chance = random.Random(derive(checks.seed, "order", *task_size.size.values()))
+        self._on_gpu, self._numbers = checks.hardware.device.type == "cuda", itertools.count()
+        self._idle_ms: list[float] = []
+        self._undisturbed_ms: float | None = None
+        self._allowed_aliases: set[tuple[str, str]] = set()
+        self._fixed: Turn | None = None
+        self._replays: dict[str, list[Model]] = {}
+
+    def calibrate(self, *, shared_device: bool) -> None:
+        """Before the candidate is loaded: what a worker costs that does nothing, and what eager takes in peace."""
+        idle = Contender(self._checks.worker)
+        draw = self._draw("own", idle.worker.idle(self._task_size.outputs))
+        self._idle_ms = [self._unreported_ms(self._run_worker(idle, draw)) for _ in range(_IDLE_ROUNDS)]
+        if self._on_gpu and not shared_device:
+            self._undisturbed_ms = max(self._run_baseline("eager", draw)[0] for _ in range(2))
+
+    @contextmanager
+    def at_fixed_addresses(self) -> Iterator[None]:
+        """For graphs, which read the addresses that they were captured with."""
+        self._fixed = self._draw("own").turn
+        yield
+        self._fixed, self._replays = None, {}
+
+    def capture(self, contender: Contender) -> str:
+        """Has it timed as a replay from now on, or returns the obstacle."""
+        draw = self._draw("own")
+        self._fill(draw)
+        obstacle = contender.worker.capture(contender.turn(draw.turn))
+        contender.replay = not obstacle
+        return obstacle
+
+    def measure(self, lineup: Lineup, goal: Goal) -> list[Round]:
+        """Warm up with `one` first."""
+        rounds: list[Round] = []
+        worker, began = lineup.candidate.worker, time.monotonic()
+        # A mean over several sizes is steadier than each, so each needs less time.
+        seconds = (SECONDS_ON_A_GPU if self._on_gpu else SECONDS_ON_A_CPU) / math.sqrt(len(self._qualified.task_sizes))
+        is_measured = False
+        for number in itertools.count(1):
+            seconds_before = worker.seconds_left
+            if is_measured:
+                self.one(Lineup(lineup.candidate))
+            else:
+                rounds.append(self.one(lineup))
+                is_measured = enough(rounds, goal, (time.monotonic() - began) / seconds, on_gpu=self._on_gpu)
+            out_of_time = worker.seconds_left < 4 * (seconds_before - worker.seconds_left)
+            if (is_measured and number >= goal.checked) or (out_of_time and number >= FEWEST_ROUNDS):
+                break
+            if number % _SURPRISE_EVERY == 0:
+                # Another kind of input, checked but not counted, so that timed calls cannot be told apart.
+                self.one(Lineup(lineup.candidate), self._chance.choice(self._qualified.preparation.variants))
+        return rounds
+
+    def one(self, lineup: Lineup, variant: str | None = None) -> Round:
+        """A round in which the candidate's outputs are checked."""
+        candidate = lineup.candidate
+        self._checks.size, self._checks.variant = self._task_size.size, variant or candidate.variant
+        if (draw := self._usable_draw(self._checks.variant)) is None:
+            self._checks.variant, draw = "own", self._draw("own")
+        batch, milliseconds = draw.batch[: self._schedule.calls], {}
+        names = [*lineup.baselines, CANDIDATE, *[RIVAL] * bool(lineup.rival)]
+        eager: list[Outputs] = []
+        for name in self._chance.sample(names, len(names)):
+            if name == CANDIDATE:
+                turn_result = self._run_worker(candidate, draw)
+                milliseconds[name] = _per_call(turn_result.nanoseconds)
+                actual = self._outputs(draw, turn_result.report)
+            elif name == RIVAL:
+                milliseconds |= self._run_rival(lineup, draw)
+            elif name == "eager":
+                milliseconds[name], eager = self._run_baseline(name, draw)
+            else:
+                milliseconds[name] = self._run_baseline(name, draw)[0]
+        for inputs, outputs, expected in zip(batch, actual, eager or map(self._reference.run, batch), strict=True):
+            self._checks.confirm(inputs, outputs, expected)
+        del actual, eager, outputs, expected
+        self._check_aliases(turn_result.report, batch[-1])
+        return Round(milliseconds, self._unreported_ms(turn_result))
+
+    def check_honesty(self, rounds: list[Round]) -> None:
+        if hidden := estimates.hidden_ms(rounds, self._idle_ms):
+            raise refusal(
+                "rejected",
+                f"About {hidden / self._schedule.draws:.3g} ms of each call's work happens outside the clock. "
+                "Leave the clocks alone, and finish all the work before forward returns.",
+                doubtful=True,
+            )
+        in_peace = self._undisturbed_ms if "eager" in rounds[0].milliseconds else None
+        if in_peace and estimates.median_ms(rounds, "eager") > 1.5 * in_peace + 0.05:
+            message = "It keeps the GPU busy between its calls, which slows the baselines."
+            raise refusal("rejected", message, doubtful=True)
+
+    def _usable_draw(self, variant: str) -> Draw | None:
+        """None if it lies outside the reference's domain."""
+        batch = self._batch(variant)
+        if variant != "own" and any(self._checks.answer(inputs) is None for inputs in batch):
+            return None
+        return Draw(self._turn(batch), batch)
+
+    def _draw(self, variant: str, like: Outputs | None = None) -> Draw:
+        batch = self._batch(variant)
+        return Draw(self._turn(batch, like), batch)
+
+    def _batch(self, variant: str) -> list[Inputs]:
+        size, number = self._task_size.size, next(self._numbers)
+        seeds = [
+            derive(self._checks.seed, "round", number, draw, *size.values()) for draw in range(self._schedule.draws)
+        ]
+        return [self._reference.sampler.draw(variant, seed, size) for seed in seeds]
+
+    def _turn(self, batch: list[Inputs], like: Outputs | None = None) -> Turn:
+        core = ctypes.CDLL(None).sched_getcpu() if self._on_gpu else None
+        if self._fixed:
+            return self._fixed.model_copy(update={"core": core})
+        if like is None and self._qualified.shapes_vary:
+            calls = self._arena.plan(batch, [self._reference.run(inputs) for inputs in batch])
+        else:
+            calls = self._arena.plan(batch, [like or self._task_size.outputs] * len(batch))
+            for call in calls:  # Those of `outputs` have their gaps closed.
+                call.strides = {value.name: value.strides or [] for value in self._task_size.returned}
+        rehearsal = calls.pop() if self._schedule.rehearsed else None
+        return Turn(calls=calls, timed=True, rehearsal=rehearsal, core=core)
+
+    def _outputs(self, draw: Draw, report: Report) -> list[Outputs]:
+        batch = draw.batch[: self._schedule.calls]
+        try:
+            return self._checks.worker.outputs(draw.turn.calls, batch, report)
+        except Stop:
+            planned = self._task_size.outputs
+            if not self._qualified.shapes_vary and not all(same_shapes(self._reference.run(i), planned) for i in batch):
+                raise BufferError("The shapes of the task's outputs depend on the values drawn.") from None
+            raise
+
+    def _check_aliases(self, report: Report, inputs: Inputs) -> None:
+        if not set(report.aliases) <= self._allowed_aliases:
+            self._allowed_aliases |= self._aliases_of_the_reference(inputs)
+        for name, other in sorted(set(report.aliases) - self._allowed_aliases):
+            raise refusal(
+                "rejected",
+                f"Its {name:.200} shares memory with {other:.200}, and the reference's does not, so a caller who "
+                "writes to one changes the other. Return a tensor of its own.",
+            )
+
+    def _aliases_of_the_reference(self, inputs: Inputs) -> set[tuple[str, str]]:
+        reference, own = self._reference, self._reference.disposable(inputs)
+        weights = [tensor for part in gather(reference.model) for tensor in part.values()]
+        earlier = reference.run(inputs)
+        return set(aliases(flatten(reference.model(*own.arguments()), reference.device), own.tensors, weights, earlier))
+
+    def _run_worker(self, contender: Contender, draw: Draw) -> TurnResult:
+        self._fill(draw)
+        turn_result = contender.worker.take_turn(contender.turn(draw.turn))
+        contender.restride |= turn_result.report.other_strides
+        return turn_result
+
+    def _run_rival(self, lineup: Lineup, draw: Draw) -> dict[str, float]:
+        assert lineup.rival
+        if lineup.rival.variant not in ("own", self._checks.variant):
+            # In the same places, since the candidate's outputs may lie between them.
+            signed = self._batch(lineup.rival.variant)
+            draw = draw if self._qualified.shapes_vary else Draw(draw.turn, signed)
+        calls = [call.model_copy(update={"outputs": {}}) for call in draw.turn.calls]
+        try:
+            turn_result = self._run_worker(
+                lineup.rival, Draw(draw.turn.model_copy(update={"calls": calls}), draw.batch)
+            )
+        except Stop:
+            lineup.rival = None
+            return {}
+        return {RIVAL: _per_call(turn_result.nanoseconds)}
+
+    def _run_baseline(self, name: str, draw: Draw) -> tuple[float, list[Outputs]]:
+        baseline, buffer = BASELINES[name], self._arena.buffer
+        turn = draw.turn.model_copy(update={"replay": baseline.graph})
+        # Between calls it copies its outputs as the worker does, though not to where the worker could see them.
+        places = [
+            {output: torch.empty_like(buffer.view(slot)) for output, slot in call.outputs.items() if turn.calls[1:]}
+            for call in turn.calls
+        ]
+        self._fill(draw)
+        if baseline.graph and name not in self._replays:
+            self._replays[name] = self._baselines.capture(baseline, [buffer.inputs(call) for call in turn.all_calls])
+            self._fill(draw)  # The reference may change its inputs.
+        models = self._replays.get(name) or [self._baselines.model(baseline)] * len(turn.all_calls)
+        results = self._baselines.run(baseline, lambda: self._caller.take_turn(models, turn, buffer, places))
+        outputs = [
+            {
+                output: tensor.clone() if buffer.holds(tensor) else tensor
+                for output, tensor in (result.outputs | self._reference.changed_inputs(result.inputs)).items()
+            }
+            for result in (results if name == "eager" else [])
+        ]
+        return _per_call([result.nanoseconds for result in results]), outputs
+
+    def _fill(self, draw: Draw) -> None:
+        self._arena.fill(draw.turn.all_calls, draw.batch)
+
+    def _unreported_ms(self, turn_result: TurnResult) -> float:
+        """A rehearsal may overrun by one call."""
+        accounted = self._schedule.draws * _per_call(turn_result.nanoseconds) + self._schedule.rehearsed * REHEARSAL_MS
+        return turn_result.round_trip / 1e6 - accounted
+
+
+def _per_call(nanoseconds: list[int]) -> float:
+    return statistics.median(nanoseconds) / 1e6
+
+
+def enough(rounds: list[Round], goal: Goal, used: float, *, on_gpu: bool) -> bool:
+    """`used` is the share of the usual time that they have taken."""
+    if len(rounds) < goal.rounds:
+        return False
+    width = estimates.width(rounds)
+    return width <= goal.interval or used > (OVERTIME if on_gpu and width > WIDE_INTERVAL else 1)

@@ -1,0 +1,45 @@
+"""The terms on which candidates are judged."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from kernelagent.schema.baselines import Level
+
+Precision = Literal["strict", "reduced"]
+Mode = Literal["eval", "train"]
+Dtype = Literal["float32", "float16", "bfloat16"]
+
+
+class JudgeSettings(BaseModel):
+    """Stored with a run. Whether to run unconfined is not among them: a stored run must not be able to ask for that."""
+
+    precision: Precision = "strict"
+    """`strict`: as accurate as the reference. `reduced`: TF32, float16 and bfloat16 arithmetic is allowed inside."""
+    mode: Mode = "eval"
+    """The module's mode. Forward only, under `no_grad`."""
+    baseline: Level = "both"
+    """`both` leaves out the baselines that take minutes to compile, and `eager` all that are compiled."""
+    timeout: float = Field(default=60, gt=0, le=86_400)
+    """Seconds for one candidate's running. Building and queueing don't count."""
+    dtype: Dtype | None = None
+    """The model and its floating inputs are cast to it. None leaves them as the task makes them."""
+
+
+class UserData(BaseModel):
+    """The user's own tensors, for further checks. They are never stored with a run, nor told to the LLM."""
+
+    weights: Path | None = None
+    """A safetensors file, or a checkpoint that loads with `weights_only`."""
+    prefix: str = ""
+    """What the keys of the task's weights start with in that file, such as `model.layers.0.mlp.`."""
+    inputs: Path | None = None
+
+
+def cache_folder() -> Path:
+    """Where builds are kept between runs. Deleting it loses nothing but time."""
+    if folder := os.environ.get("KERNELAGENT_CACHE"):
+        return Path(folder).expanduser().resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "kernelagent"
