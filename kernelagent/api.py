@@ -39,6 +39,7 @@ class CheckOptions(TypedDict, total=False):
     mode: Mode
     dtype: Dtype | None
     baseline: Level
+    frozen_weights: bool
     timeout: float | None
     weights: File | None
     weights_prefix: str

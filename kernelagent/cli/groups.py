@@ -110,6 +110,7 @@ class Judging:
     mode: o.Mode = "eval"
     dtype: o.Dtype = None
     baseline: o.Baseline = None
+    frozen_weights: o.FrozenWeights = False
     timeout: o.Timeout = None
 
     def settings(self, baseline: str = "best") -> "JudgeSettings":

@@ -31,6 +31,9 @@ Baseline = Annotated[
     Literal["best", "both", "eager"] | None,
     Option(help="both leaves out max-autotune, and eager torch.compile too.  [default: best; for check, both]"),
 ]
+FrozenWeights = Annotated[
+    bool, Option("--frozen-weights", help="Allow packed or folded weights, which do not follow later changes.")
+]
 Timeout = Annotated[
     float | None, Option(metavar="S", help="For one candidate's running, not its building or queueing.  [default: 60]")
 ]

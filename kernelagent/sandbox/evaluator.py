@@ -62,6 +62,7 @@ class Evaluator(Protocol):
         sanitize: bool = False,
         stock: bool = False,
         quick: bool = False,
+        every_size: bool = False,
         rival: Rival | None = None,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
@@ -69,6 +70,7 @@ class Evaluator(Protocol):
 
         `sanitize` also runs a correct candidate under compute-sanitizer, where that is installed. `stock` builds
         with stock `load_inline`. `quick` ends the timing once it is precise enough to rank candidates.
+        `every_size` also tries each value of each size keyword, as far as a minute allows.
         The verdict has a match against the `rival`, if that runs and there is room for both.
         A `harness_error` has been retried already.
         """

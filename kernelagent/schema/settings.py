@@ -22,6 +22,8 @@ class JudgeSettings(BaseModel):
     """The module's mode. Forward only, under `no_grad`."""
     baseline: Level = "both"
     """`both` leaves out the baselines that take minutes to compile, and `eager` all that are compiled."""
+    frozen_weights: bool = False
+    """A drop-in may keep packed or folded weights, and the compiled baselines get Inductor's freezing."""
     timeout: float = Field(default=60, gt=0, le=86_400)
     """Seconds for one candidate's running. Building and queueing don't count."""
     dtype: Dtype | None = None

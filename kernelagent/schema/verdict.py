@@ -12,6 +12,10 @@ from kernelagent.schema.profile import Size
 
 Status = Literal["ok", "no_code", "build_error", "runtime_error", "timeout", "wrong", "rejected", "harness_error"]
 
+Property = Literal["stream", "capture", "instances", "weights", "nan"]
+"""Of a drop-in. It works on its caller's stream; it can be captured in a CUDA graph if the reference can; its
+instances don't disturb each other; it reads the weights as they are at the call; and it hides no NaN."""
+
 
 class Speedup(BaseModel):
     """How many times faster than each baseline; None where it was not measured."""
@@ -87,6 +91,10 @@ class Verdict(BaseModel):
     status: Status
     message: str
     """The cause of a refusal, or the times, written for the model that made the candidate."""
+    drop_in: bool | None = None
+    """Whether it lacks nothing that the settings ask for; None unless it is correct."""
+    lacks: list[Property] = []
+    """With `--frozen-weights`, a drop-in may lack `weights`."""
     time_ms: float | None = None
     """A plain call."""
     graph_ms: float | None = None

@@ -64,6 +64,7 @@ class Share:
         sanitize: bool = False,
         stock: bool = False,
         quick: bool = False,
+        every_size: bool = False,
         rival: Rival | None = None,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
@@ -75,6 +76,7 @@ class Share:
                 sanitize=sanitize,
                 stock=stock,
                 quick=quick,
+                every_size=every_size,
                 rival=rival,
                 on_stage=lambda stage: self._turns.reached(turn, stage),
             )

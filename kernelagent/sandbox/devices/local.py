@@ -156,6 +156,7 @@ class LocalEvaluator:
         sanitize: bool = False,
         stock: bool = False,
         quick: bool = False,
+        every_size: bool = False,
         rival: Rival | None = None,
         on_stage: OnStage | None = None,
     ) -> Verdict:
@@ -167,7 +168,7 @@ class LocalEvaluator:
         on_stage("building")
         rival = rival if judge.prepared and judge.prepared.has_room_for_a_rival else None
         builds, *rivals = self._build_all(judge, [source, *([rival.source] if rival else [])], stock=stock)
-        order = Judge(seed=seed, quick=quick, rival=rival.verdict if rival else None)
+        order = Judge(seed=seed, quick=quick, every_size=every_size, rival=rival.verdict if rival else None)
         ruling = self._rule(judge, [builds, *rivals], order, on_stage)
         if ruling.doubtful or ruling.verdict.status == "harness_error":
             order.seed += not ruling.doubtful  # The draw itself may have taken the judge down.

@@ -69,12 +69,21 @@ class Pool:
         sanitize: bool = False,
         stock: bool = False,
         quick: bool = False,
+        every_size: bool = False,
         rival: Rival | None = None,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
         def work(member: Evaluator) -> Verdict:
             verdict = member.evaluate(
-                task, source, seed, sanitize=sanitize, stock=stock, quick=quick, rival=rival, on_stage=on_stage
+                task,
+                source,
+                seed,
+                sanitize=sanitize,
+                stock=stock,
+                quick=quick,
+                every_size=every_size,
+                rival=rival,
+                on_stage=on_stage,
             )
             if not (first := self._prepared_on.setdefault(task.digest, member.machine)).is_like(member.machine):
                 verdict.notes.append(_moved_note(first, member.machine))

@@ -76,6 +76,7 @@ class Judge(BaseModel):
 
     seed: int
     quick: bool = False
+    every_size: bool = False
     rival: Verdict | None = None
     no_replay: str = ""
     """Why the candidate is not to be captured in a CUDA graph."""

@@ -54,6 +54,7 @@ class Call(BaseModel):
     sanitize: bool = False
     stock: bool = False
     quick: bool = False
+    every_size: bool = False
     rival: Rival | None = None
     wait: bool = True
 

@@ -46,6 +46,7 @@ class Node:
                     sanitize=call.sanitize,
                     stock=call.stock,
                     quick=call.quick,
+                    every_size=call.every_size,
                     rival=call.rival,
                     on_stage=on_stage,
                 )

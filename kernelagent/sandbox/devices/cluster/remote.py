@@ -44,6 +44,7 @@ class RemoteEvaluator:
         sanitize: bool = False,
         stock: bool = False,
         quick: bool = False,
+        every_size: bool = False,
         rival: Rival | None = None,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
@@ -59,6 +60,7 @@ class RemoteEvaluator:
             sanitize=sanitize,
             stock=stock,
             quick=quick,
+            every_size=every_size,
             rival=rival,
         )
         answer = self._connection.call(call, on_stage)
