@@ -27,7 +27,7 @@ def environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("KERNELAGENT_CACHE", str(cache))
         if not list_gpus():
-            # No test asserts a time, so test processes need not queue for the CPU.
+            # No test asserts a time, so test processes need not queue for the CPU. A GPU's lease they all share.
             patch.setenv("KERNELAGENT_LOCKS", str(base))
         if "PYTEST_XDIST_WORKER" in os.environ:
             # With the cores taken, PyTorch's threads would spend their time waiting for each other.

@@ -84,9 +84,9 @@ def candidate(forward, init="", arguments="x", top="", kind="cpu"):
     )
 
 
-def judge(evaluator, task, forward, sanitize=False, **parts):
+def judge(evaluator, task, forward, sanitize=False, quick=True, **parts):
     source = candidate(forward, kind=evaluator.machine.kind, **parts)
-    return evaluator.evaluate(task, source, new_seed(), sanitize=sanitize)
+    return evaluator.evaluate(task, source, new_seed(), sanitize=sanitize, quick=quick)
 
 
 def assert_verdict(verdict, status, mentions=""):
