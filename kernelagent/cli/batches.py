@@ -92,7 +92,7 @@ def replay(path: Path, target: "Target", json: bool, *, only_best: bool, new_see
 
 
 def export(
-    path: Path, output: Path, target: "Target", json: bool, *, format: Literal["module", "plain"], force: bool
+    path: Path, output: Path, target: "Target", json: bool, *, format: Literal["module", "wheel", "plain"], force: bool
 ) -> NoReturn:
     with working(json) as progress:
         from kernelagent.agent.batch.export import export_batch

@@ -74,7 +74,8 @@ def export(
     output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="The file; for a batch, a folder.")],
     *,
     format: Annotated[
-        Literal["module", "plain"], Option(help="module: a drop-in for Model. plain: the bare candidate.")
+        Literal["module", "wheel", "plain"],
+        Option(help="module: a drop-in for Model. wheel: that, built, for -o DIR/NAME. plain: the bare candidate."),
     ] = "module",
     attempt: Annotated[str | None, Option(metavar="ID", help="Another attempt than the best.")] = None,
     force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,

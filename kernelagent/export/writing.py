@@ -24,7 +24,7 @@ from kernelagent.sandbox.toolchain import newer_runtime
 from kernelagent.schema.preparation import Preparation
 from kernelagent.schema.verdict import Verdict
 
-Format = Literal["module", "plain"]
+Format = Literal["module", "wheel", "plain"]
 
 _WITHOUT_FALLBACK = "\nModelNew.raise_on_fallback = True\n"
 
