@@ -13,8 +13,8 @@ _UNLESS = "If algebra removes the heavy operator, do that instead."
 
 _FIRST = {
     "matmul": (
-        f"{_SURE} Run the large matmuls through PyTorch in the fastest form that the precision allows, on weights "
-        f"packed once, and fuse all that lies between them into as few kernels as you can. {_UNLESS}",
+        f"{_SURE} Run the large matmuls through PyTorch in the fastest form that the precision allows, "
+        f"and fuse all that lies between them into as few kernels as you can. {_UNLESS}",
         f"{_BOLD} Leave no pass around the matmuls that could be avoided: drive cuBLASLt yourself, with its epilogue "
         "and a tuned choice of algorithm, and read no byte of the weights twice where they are the limit. Fuse "
         "layers that are too small for a library into a kernel of your own.",
@@ -68,11 +68,11 @@ _IMPROVE = (
     "Other attempts polish this design. Change its structure: fuse across the boundary where the most bytes go "
     "through memory, even if that replaces a library call with code of your own. If it is one pass already, divide "
     "the work among threads in another way.",
-    "Other attempts speed up the work that it does. Make it do less: an algebraic rewrite, narrower intermediates or "
-    "cheaper arithmetic within the error bound, or more work moved into the packed weights.",
+    "Other attempts speed up the work that it does. Make it do less: an algebraic rewrite, narrower intermediates, or "
+    "cheaper arithmetic within the error bound.",
 )
 _FURTHER = (
-    "Change the layout of the data, in the intermediates and the packed weights, to suit the slowest step.",
+    "Change the layout of the data, such as that of the intermediates, to suit the slowest step.",
     "Hide latency: load the next piece while computing this one, and let independent steps overlap.",
     "Move the line between library calls and your own code, in whichever direction has not been tried.",
     "Find the simplest design that could be faster: fewer stages, less synchronisation, less index arithmetic.",

@@ -42,5 +42,8 @@ def _lineage(tried: Tried, by_id: dict[str, Tried]) -> str:
 
 def _outcome(verdict: Verdict) -> str:
     if verdict.status == "ok" and verdict.timing and verdict.fastest_ms:
-        return f"{wording.ms(verdict.fastest_ms)}, {verdict.timing.speedup:.2f}x over {verdict.timing.baseline}"
+        return (
+            f"{wording.ms(verdict.fastest_ms)}, {verdict.timing.speedup:.2f}x over {verdict.timing.baseline}"
+            + ", but no drop-in" * (verdict.drop_in is False)
+        )
     return f"{verdict.status}: {' '.join(verdict.message.split())[:200]}"

@@ -65,10 +65,14 @@ def variables_for(brief: Brief, detail: Detail) -> dict[str, str]:
     """All that a template of a whole message sees. A section is empty, or ends with a blank line."""
     # Part of a file can't be repaired or improved, so one that is too long is left out.
     parent = brief.parent if brief.parent and brief.parent.code and len(brief.parent.code) <= detail.code else None
-    goal: Goal = "first" if parent is None else "improve" if parent.verdict.status == "ok" else "repair"
+    goal: Goal = "first" if parent is None else "improve" if _is_sound(parent) else "repair"
     facts = dict(brief) | _of_the_task(brief, detail) | _of_this_request(brief, detail, parent, goal)
     texts = {name: _templates().get_template(f"sections/{name}.md.jinja").render(facts).strip() for name in SECTIONS}
     return {name: text and f"{text}\n\n" for name, text in texts.items()} | {"kind": brief.machine.kind, "goal": goal}
+
+
+def _is_sound(tried: Tried) -> bool:
+    return tried.verdict.status == "ok" and tried.verdict.drop_in is not False
 
 
 def _of_the_task(brief: Brief, detail: Detail) -> dict[str, object]:

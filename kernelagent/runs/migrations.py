@@ -17,7 +17,9 @@ class Migration(NamedTuple):
     """Changes the run once it is read."""
 
 
-def _baselines_by_name(fields: dict[str, Any]) -> None:
+def _objects_of_format_1(fields: dict[str, Any]) -> None:
+    if "precision" in fields:  # It allowed packed weights.
+        fields.setdefault("frozen_weights", True)
     names = {"eager_ms": "eager", "compile_ms": "compile", "tf32_ms": "eager+tf32"}
     if "eager_ms" in fields:
         fields.setdefault("baselines_ms", {name: fields[key] for key, name in names.items() if fields.get(key)})
@@ -36,7 +38,7 @@ def _matches_from_speedups(run: Run) -> None:
                 leader = attempt.id, mine
 
 
-MIGRATIONS = {1: Migration(_baselines_by_name, _matches_from_speedups)}
+MIGRATIONS = {1: Migration(_objects_of_format_1, _matches_from_speedups)}
 """By the format that each begins with."""
 
 

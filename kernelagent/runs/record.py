@@ -166,6 +166,11 @@ class Attempt(Plan):
     def is_correct(self) -> bool:
         return self.result is not None and self.result.fastest_ms is not None
 
+    @property
+    def is_drop_in(self) -> bool:
+        """Correct, and not known to lack anything."""
+        return self.is_correct and self.result is not None and self.result.drop_in is not False
+
 
 class Run(BaseModel):
     folder: Path
@@ -241,11 +246,12 @@ def total_usage(usages: Iterable[Usage]) -> Usage:
     )
 
 
-def entries(attempts: Iterable[Attempt]) -> list[ranking.Entry]:
-    """The correct ones, for ranking."""
+def entries(attempts: list[Attempt]) -> list[ranking.Entry]:
+    """For ranking: the drop-ins, or else all that are correct."""
+    chosen = [each for each in attempts if each.is_drop_in] or attempts
     return [
         ranking.Entry(each.id, each.result, {match.against: match for match in each.verdict.matches})
-        for each in attempts
+        for each in chosen
         if each.is_correct and each.result and each.verdict
     ]
 

@@ -36,8 +36,7 @@ class _Sweep(BaseModel):
 def read_run(path: Path) -> Run:
     """The run at `path` as it stands. It takes no lock and writes nothing."""
     header = read_header(path)
-    migrations = since(header.format)
-    folder = Folder(path, [migration.of_object for migration in migrations])
+    folder = migrated(Folder(path), HEADER, FORMAT)
     bench = f"benches/{header.bench}.json"
     ids = [name for name in folder.names("attempts") if name.isascii() and name.isdigit()]
     attempts = (_read_attempt(folder, id, header.bench) for id in sorted(ids, key=int))
@@ -48,24 +47,25 @@ def read_run(path: Path) -> Run:
         bench=_needed(folder, bench, folder.model(bench, Bench)),
         attempts=[attempt for attempt in attempts if attempt],
     )
-    for migration in migrations:
+    for migration in since(header.format):
         migration.of_run(run)
     return run
 
 
 def read_header(path: Path) -> Header:
     folder = Folder(path)
-    refuse_later_format(folder, HEADER, FORMAT)
-    if not (header := folder.model(HEADER, Header)):
+    if not (header := migrated(folder, HEADER, FORMAT).model(HEADER, Header)):
         raise UsageError(f"{path} is not a run: it has no {HEADER}. `kernelagent runs` lists the stored runs.")
     return header
 
 
-def refuse_later_format(folder: Folder, name: str, known: int) -> None:
+def migrated(folder: Folder, name: str, known: int) -> Folder:
+    """The folder, read through the migrations from the format that this file names. A later one is refused."""
     if (found := folder.model(name, _Versioned)) and found.format > known:
         raise UsageError(
             f"{folder.root} has format {found.format}, and this version reads up to {known}. Upgrade kernelagent."
         )
+    return Folder(folder.root, [migration.of_object for migration in since(found.format if found else known)])
 
 
 def _read_task(folder: Folder, header: Header) -> Task:

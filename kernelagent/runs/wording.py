@@ -8,6 +8,13 @@ from kernelagent.runs.record import Attempt, Budget, Plan, Run
 from kernelagent.schema.baselines import BaselineTimes, title
 from kernelagent.schema.verdict import Timing, Verdict
 
+LACKS = {
+    "stream": "does not follow its caller's stream",
+    "capture": "cannot be captured in a CUDA graph",
+    "instances": "is wrong beside a second instance with other weights",
+    "weights": "keeps the weights that it first saw, so its export needs frozen=True",
+    "nan": "hides a NaN that the reference hands on",
+}
 STOPS = {
     "attempts": "Every attempt of the budget is used.",
     "cost": "The cost budget is spent.",
@@ -62,10 +69,15 @@ def surcharges(verdict: Verdict) -> list[str]:
     return [signed] * verdict.timing.signed + [strides] * verdict.timing.restrided if verdict.timing else []
 
 
+def shortcomings(verdict: Verdict) -> list[str]:
+    """What keeps it from being a drop-in, and so where an export runs the reference."""
+    return [f"It {LACKS[name]}." for name in verdict.lacks]
+
+
 def gist(verdict: Verdict) -> str:
     """One line: the times of a correct candidate, or the start of the cause."""
     if verdict.status == "ok" and verdict.timing:
-        return f"{times(verdict)}, {headline(verdict)}"
+        return f"{times(verdict)}, {headline(verdict)}" + ", no drop-in" * (verdict.drop_in is False)
     words = " ".join(verdict.message.split())
     return words if len(words) <= 160 else words[:157] + "..."
 
@@ -125,7 +137,9 @@ def outcome(run: Run) -> list[str]:
         claim = "PyTorch was not beaten; the best correct candidate is as fast, within noise"
     taken = f"Attempt {best.id} takes {times(best.result)}; {baselines(timing)}."
     lines = [f"{claim}: {headline(best.result)}.", taken + " torch.compile was not timed." * (not timing.compile_ms)]
-    lines += surcharges(best.result)
+    lines += surcharges(best.result) + shortcomings(best.result)
+    if best.result.drop_in is False:
+        lines.append("No candidate was a drop-in, so this is the fastest correct one.")
     if best.constants:
         lines.append(f"It is attempt {best.parent}, tuned to {constants(best.constants)}.")
     if not best.result.speedup.tf32 and (tf32 := run.preparation.baselines_ms.get("eager+tf32")):

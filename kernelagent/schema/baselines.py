@@ -16,12 +16,16 @@ class Method(NamedTuple):
     compile_mode: str | None
     """For `torch.compile`. None: it is not compiled."""
     level: Level
+    frozen: bool = False
+    """With Inductor's freezing, which packs and folds the weights. Only under `--frozen-weights`."""
 
 
 METHODS = [
     Method("eager", "eager PyTorch", None, "eager"),
     Method("compile", "torch.compile", "default", "both"),
     Method("max-autotune", "max-autotune", "max-autotune-no-cudagraphs", "best"),
+    Method("frozen", "torch.compile with freezing", "default", "both", frozen=True),
+    Method("max-autotune-frozen", "max-autotune with freezing", "max-autotune-no-cudagraphs", "best", frozen=True),
 ]
 
 
@@ -51,9 +55,10 @@ PLAIN = ("eager", "compile")
 """These are timed beside every candidate, with all of PyTorch's switches at their defaults."""
 
 
-def up_to(level: Level) -> list[Baseline]:
+def up_to(level: Level, *, frozen: bool = False) -> list[Baseline]:
     levels = get_args(Level)
-    return [each for each in BASELINES.values() if levels.index(each.level) <= levels.index(level)]
+    allowed = (each for each in BASELINES.values() if frozen or not each.method.frozen)
+    return [each for each in allowed if levels.index(each.level) <= levels.index(level)]
 
 
 def title(name: str) -> str:

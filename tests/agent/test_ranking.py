@@ -8,9 +8,12 @@ from sample_runs import GOOD, TASK, Watched, add_attempt, bench, candidate, head
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.search.confirming import recheck_winner
 from kernelagent.agent.search.judging import hold_matches, judge_waiting
+from kernelagent.agent.search.requests import requests_for
+from kernelagent.agent.search.strategy import next_round
 from kernelagent.runs import ranking
 from kernelagent.runs.record import Plan, entries
 from kernelagent.runs.store import create_run, read_run
+from kernelagent.runs.wording import outcome
 from kernelagent.schema.verdict import Match
 
 
@@ -79,3 +82,20 @@ def test_a_second_check_that_disagrees_is_not_the_last_word(store, evaluator, la
     result = read_run(Path("run")).best.result
     assert not verdicts and result.timing.speedup == reported
     assert any("unsettled" in note for note in result.notes) == is_unsettled
+
+
+def no_drop_in(store, speedup, **plan):
+    attempt = add_attempt(store, speedup, **plan)
+    store.save_verdict(attempt, attempt.verdict.model_copy(update={"drop_in": False, "lacks": ["nan"]}))
+
+
+def test_a_drop_in_goes_before_a_faster_candidate_and_that_is_repaired(store):
+    no_drop_in(store, 4.0)
+    assert store.run.best.id == "001" and "No candidate was a drop-in" in " ".join(outcome(store.run))
+    repair = next_round(store.run)[0]
+    assert (repair.goal, repair.parent) == ("repair", "001")
+    assert "no drop-in, and so it cannot win" in requests_for(store.run, repair)[0].messages[-1].content
+    add_attempt(store, 2.0, goal="repair", parent="001")
+    no_drop_in(store, 8.0, goal="improve", parent="002")
+    assert store.run.best.id == "002" and not ranking.match_due(entries(store.run.attempts))
+    assert ("repair", "003") in [(plan.goal, plan.parent) for plan in next_round(store.run)]

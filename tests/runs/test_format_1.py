@@ -20,6 +20,7 @@ def test_it_opens():
     assert (run.best.id, run.best.recheck.status, run.best.code) == ("004", "ok", (FROZEN / "best.py").read_text())
     assert (run.task.helpers, run.header.endpoint.model) == ({"sizes.py": "SIZE = 64\n"}, "scripted")
     assert run.usage.cost_usd > 0 and run.attempts[1].reply.cut_off
+    assert run.settings.frozen_weights
     assert "The winner: attempt 004" in render_report(run)
     assert json.loads(kernelagent("show", FROZEN, "--json").stdout)["best"]["candidate"] == "004"
 

@@ -11,6 +11,7 @@ class Idea:
     attempts: list[Attempt]
     """Those that gave code. A reply without any changes nothing, so what it was asked is asked again."""
     best: Attempt | None
+    """Of its drop-ins. A correct candidate that is none counts as a failure here, so that it is repaired."""
 
     @property
     def speed(self) -> float:
@@ -36,7 +37,7 @@ class Idea:
     def broken(self) -> list[Attempt]:
         """The failures that nothing has followed, and that no better version has overtaken. Fewest repairs first."""
         followed = {attempt.parent for attempt in self.attempts}
-        failures = [each for each in self.attempts if not (each.id in followed or each.is_correct or each.constants)]
+        failures = [each for each in self.attempts if not (each.id in followed or each.is_drop_in or each.constants)]
         current = [each for each in failures if self._chain(each)[-1].parent == (self.best.id if self.best else None)]
         return sorted(current, key=lambda each: (self.repairs(each), not is_slip(each)))
 
@@ -48,7 +49,7 @@ class Idea:
         """It and the failures before it, back to the last correct version."""
         chain = [failure]
         for attempt in reversed(self.attempts):
-            if attempt.id == chain[-1].parent and not attempt.is_correct:
+            if attempt.id == chain[-1].parent and not attempt.is_drop_in:
                 chain.append(attempt)
         return chain
 
@@ -65,8 +66,13 @@ def ideas_of(run: Run) -> list[Idea]:
             roots[attempt.id] = roots.get(attempt.parent, attempt.id)
             members.setdefault(roots[attempt.id], []).append(attempt)
         seen.add(fingerprint(attempt.code))
-    ideas = [Idea(each, best if any(one is best for one in each) else best_of(each)) for each in members.values()]
+    ideas = [Idea(each, _best_drop_in(each, best)) for each in members.values()]
     return sorted(ideas, key=lambda idea: (idea.best is not best, -idea.speed))
+
+
+def _best_drop_in(attempts: list[Attempt], leader: Attempt | None) -> Attempt | None:
+    best = leader if any(each is leader for each in attempts) else best_of(attempts)
+    return best if best and best.is_drop_in else None
 
 
 def speed(attempt: Attempt | None) -> float:
@@ -76,5 +82,5 @@ def speed(attempt: Attempt | None) -> float:
 
 
 def is_slip(attempt: Attempt) -> bool:
-    """A compiler says just what is wrong, so these are the failures most often repaired."""
-    return attempt.result is not None and attempt.result.status == "build_error"
+    """A compiler or a drop-in's experiment says just what is wrong, so these are the failures most often repaired."""
+    return attempt.result is not None and attempt.result.status in ("build_error", "ok")

@@ -38,7 +38,9 @@ def _has_stalled(run: Run) -> bool:
 def _is_at_the_floor(run: Run, total: int) -> bool:
     """Never on a CPU, whose caches and clocks make the measured rates no bound."""
     best = run.best
-    if run.machine.kind == "cpu" or not (best and best.result and _is_near_floor(run.preparation, best.result)):
+    if run.machine.kind == "cpu" or not (
+        best and best.is_drop_in and best.result and _is_near_floor(run.preparation, best.result)
+    ):
         return False
     # A user who asks for more has seen this best, and is not content with it.
     if min(run.untuned(best).number, max((each.number for each in run.answered), default=0)) <= run.header.renewed:

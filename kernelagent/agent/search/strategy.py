@@ -65,7 +65,7 @@ def _moves(run: Run, total: int, left: int, *, is_last: bool) -> Iterator[Move]:
     yield from take(sorted((idea for idea in ideas if not idea.best), key=_least_repaired))
     yield from [Move("first")] * new_ideas
     yield from take([idea for idea in working[1:] if _is_competitive(idea, working[0], in_a_rut=in_a_rut)][:1])
-    yield from itertools.repeat(Move("improve", run.best.id) if run.best else Move("first"))
+    yield from itertools.repeat(Move("improve", run.best.id) if run.best and working else Move("first"))
 
 
 def _move_for(idea: Idea, left: int, *, any_correct: bool) -> Move | None:

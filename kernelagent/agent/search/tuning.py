@@ -40,7 +40,8 @@ def _contenders(run: Run, share: float | None) -> list[Attempt]:
     """The leader, and those with this share of its speed. A sweep that gave one of them is taken further."""
     if not (best := run.best):
         return []
-    near = [attempt for attempt in run.attempts if share and speed(attempt) >= share * speed(best)]
+    peers = [attempt for attempt in run.attempts if attempt.is_drop_in == best.is_drop_in]
+    near = [attempt for attempt in peers if share and speed(attempt) >= share * speed(best)]
     origins = map(run.untuned, [best, *sorted(near, key=speed, reverse=True)])
     return list({attempt.id: attempt for attempt in origins if attempt.is_correct}.values())
 
@@ -95,7 +96,8 @@ class _Sweep:
 
     def _gain(self, verdict: Verdict) -> Ratio:
         """Over the attempt that is swept, with which each variant takes turns. 0 if it is not correct."""
-        if verdict.status != "ok" or not self._attempt.result:
+        loses_a_property = self._attempt.is_drop_in and verdict.drop_in is False
+        if verdict.status != "ok" or loses_a_property or not self._attempt.result:
             return Ratio(speedup=0, low=0, high=0)
         matches = (match for match in verdict.matches if match.against == self._attempt.id)
         return next(matches, None) or ranking.estimate(verdict, self._attempt.result)

@@ -130,7 +130,11 @@ def verdict(screen: Screen, verdict: Verdict) -> None:
 
 def _details(screen: Screen, verdict: Verdict) -> None:
     figures.sizes(screen, verdict, indent="    ")
-    for line in wording.surcharges(verdict) + (figures.memory(verdict) if verdict.extra_bytes else []):
+    for line in (
+        wording.surcharges(verdict)
+        + wording.shortcomings(verdict)
+        + (figures.memory(verdict) if verdict.extra_bytes else [])
+    ):
         screen.line(f"    {line}")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from kernelagent.errors import UsageError
 from kernelagent.runs.batch.record import FORMAT, Batch, Entry, Manifest
 from kernelagent.runs.folder import Folder
-from kernelagent.runs.store import HEADER, LOCK, claimed, locked, refuse_later_format
+from kernelagent.runs.store import HEADER, LOCK, claimed, locked, migrated
 from kernelagent.schema.task import Task
 from kernelagent.tasks.discovery import Found
 
@@ -23,7 +23,7 @@ def is_batch(path: Path) -> bool:
 def read_batch(path: Path) -> Batch:
     """The batch at `path` as it stands. It takes no lock and writes nothing."""
     folder = Folder(path)
-    refuse_later_format(folder, MANIFEST, FORMAT)
+    folder = migrated(folder, MANIFEST, FORMAT)
     if not (manifest := folder.model(MANIFEST, Manifest)):
         raise UsageError(f"{path} is not a batch: it has no {MANIFEST}.")
     if [entry.number for entry in manifest.tasks] != list(range(1, len(manifest.tasks) + 1)):

@@ -224,7 +224,7 @@ class LocalEvaluator:
             pool.shutdown(wait=False)  # An interrupt must not wait for a compiler.
 
     def _rule(self, judge: JudgeHandle, builds: list[CandidateBuilds], order: Judge, on_stage: OnStage) -> Ruling:
-        """Holds a trial; and another after each build that the candidate asks for, or if a capture was its end."""
+        """Holds a trial; and another after each build that the candidate asks for, and each experiment that ends it."""
         while True:
             outcome = self._trial(judge, builds, order, on_stage)
             if isinstance(outcome, NeedsBuild):
@@ -232,8 +232,8 @@ class LocalEvaluator:
                 if not builds[0].add(outcome.requests):
                     message = f"It asks for more than {MAX_BUILDS} builds, or for a different one on each start."
                     return Ruling(verdict=Verdict(status="rejected", message=message))
-            elif outcome.no_replay:
-                order.no_replay = outcome.no_replay
+            elif outcome.fatal and outcome.fatal not in order.lacks:
+                order.lacks[outcome.fatal] = outcome.verdict.message.rpartition("\n")[2][-300:].rstrip(".")
             else:
                 return outcome
 

@@ -11,7 +11,7 @@ from kernelagent.schema.preparation import Preparation
 from kernelagent.schema.profile import Rates, Size
 from kernelagent.schema.settings import JudgeSettings, UserData
 from kernelagent.schema.task import Task
-from kernelagent.schema.verdict import Verdict
+from kernelagent.schema.verdict import Property, Verdict
 
 Kind = Literal["cuda", "cpu"]
 
@@ -78,8 +78,8 @@ class Judge(BaseModel):
     quick: bool = False
     every_size: bool = False
     rival: Verdict | None = None
-    no_replay: str = ""
-    """Why the candidate is not to be captured in a CUDA graph."""
+    lacks: dict[Property, str] = {}
+    """What an earlier trial's worker did not survive, with the cause. It is not tried again."""
     shared_device: bool = False
     """Another program is on the GPU, so a slow baseline says nothing about the candidate."""
 
@@ -94,8 +94,8 @@ class Ruling(BaseModel):
     """Only the main process can learn why."""
     doubtful: bool = False
     """A busy machine could have caused this refusal, so it stands only if it recurs."""
-    no_replay: str = ""
-    """It failed once it had been captured in a CUDA graph, for this reason. It is to be judged again without that."""
+    fatal: Property | None = None
+    """The worker failed while this was tried, which is no reason to refuse it. It is judged again without that."""
     variant: str = "own"
     """The kind of input that was in use."""
     size: Size | None = None
@@ -144,9 +144,21 @@ class Idle(BaseModel):
     outputs: list[Slot]
 
 
-class Load(BaseModel):
-    """Makes a new `ModelNew` with these weights."""
+Loading = Literal["new", "beside", "in_place"]
+"""Into a new `ModelNew`; into a second one, which then takes the calls; or over the weights of the one in use, with no
+hook run and no version counted, as adapters are merged."""
+Rearrangement = Literal["drop_second", "move_weights"]
+Delayed = Literal["caller", "default"]
 
+
+class Rearrange(BaseModel):
+    """Goes back to the first instance, or gives the weights new addresses and spoils the old ones."""
+
+    what: Rearrangement
+
+
+class Load(BaseModel):
+    how: Loading = "new"
     stored: dict[str, Slot]
     loose: dict[str, Slot]
 
@@ -174,6 +186,8 @@ class Turn(BaseModel):
     core: int | None = None
     restride: bool = False
     """Each call ends with a copy of its outputs to the reference's strides."""
+    delayed: Delayed | None = None
+    """The calls are made on a side stream, and that one or the default stream is held up meanwhile."""
     replay: bool = False
     """These are the calls of the last `Capture`, and their graphs are replayed."""
 

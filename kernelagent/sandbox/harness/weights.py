@@ -19,8 +19,8 @@ def gather(model: nn.Module) -> State:
     return stored, {name: value.detach() for name, value in loose.items() if name not in stored}
 
 
-def load_weights(model: nn.Module, state: State) -> list[str]:
-    """Loads by name, and what is left by order and shape. Returns the names of the tensors that found no place.
+def sources(model: nn.Module, state: State) -> dict[str, str]:
+    """For the model's tensors, the names of those in `state`: by name, and what is left by order and shape.
 
     Loose tensors go by name alone, or one could land in a workspace or a constant of the candidate's.
     """
@@ -28,13 +28,17 @@ def load_weights(model: nn.Module, state: State) -> list[str]:
     own_stored, own_loose = gather(model)
     own = own_stored | own_loose
     source = {name: name for name, value in (stored | loose).items() if name in own and _fits(value, own[name])}
-    homeless = []
     for name, value in stored.items():
-        if name not in source.values():
-            if free := [other for other, place in own_stored.items() if other not in source and _fits(value, place)]:
-                source[free[0]] = name
-            else:
-                homeless.append(name)
+        free = (other for other, place in own_stored.items() if other not in source and _fits(value, place))
+        if name not in source.values() and (other := next(free, None)):
+            source[other] = name
+    return source
+
+
+def load_weights(model: nn.Module, state: State) -> list[str]:
+    """Returns the names of the tensors that found no place."""
+    (stored, loose), (own_stored, own_loose) = state, gather(model)
+    own, source = own_stored | own_loose, sources(model, state)
     values = {place: (stored | loose)[name].reshape(own[place].shape) for place, name in source.items()}
     with torch.no_grad():
         for name in values.keys() & own_loose.keys():
@@ -43,7 +47,7 @@ def load_weights(model: nn.Module, state: State) -> list[str]:
                 own[name].copy_(values[name])
     # Through load_state_dict, so that the candidate's own hooks run.
     model.load_state_dict({name: value for name, value in values.items() if name in own_stored}, strict=False)
-    return homeless + [name for name in loose if name not in source]
+    return [name for name in stored | loose if name not in source.values()]
 
 
 def _fits(value: Tensor, place: Tensor) -> bool:

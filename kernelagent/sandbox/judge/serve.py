@@ -28,7 +28,7 @@ from kernelagent.sandbox.judge.checks.worker_client import WorkerClient
 from kernelagent.sandbox.judge.inputs.sizes import named
 from kernelagent.sandbox.judge.qualify.missing import what_is_missing
 from kernelagent.sandbox.judge.qualify.qualification import Qualification
-from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask
+from kernelagent.sandbox.judge.qualify.qualified import QualifiedTask
 from kernelagent.sandbox.judge.qualify.steps import DeviceLost, Steps
 from kernelagent.sandbox.judge.qualify.user_data import UserTensors, admit
 from kernelagent.sandbox.judge.reference.reference import Reference
@@ -106,7 +106,6 @@ def _autotune(channel: Channel, case: Case, device: hardware.Hardware, order: Au
         channel.receive(Lease)
 
     steps = Steps(device, order.lost, lambda step: channel.send(Trying(step=step)))
-    case.reference.reseed(SEED)  # The last trial may have left the user's own weights in it.
     case.baselines.autotune(steps, ask_for_lease)
     case.qualified.preparation.notes += steps.notes
 

@@ -1,6 +1,7 @@
 """One candidate's trial, from its first call to its verdict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -9,6 +10,7 @@ from kernelagent.sandbox.harness.protocol import Judge, NeedsBuild, Ruling
 from kernelagent.sandbox.harness.weights import gather
 from kernelagent.sandbox.judge.checks import private, unlisted_sizes
 from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.drop_in import DropIn
 from kernelagent.sandbox.judge.checks.worker_client import WorkerClient
 from kernelagent.sandbox.judge.inputs.sizes import named
 from kernelagent.sandbox.judge.qualify.user_data import UserTensors
@@ -18,10 +20,17 @@ from kernelagent.sandbox.judge.timing.baselines import Baselines
 from kernelagent.sandbox.judge.timing.summary import summary
 from kernelagent.sandbox.judge.timing.timer import Timer
 from kernelagent.schema.profile import Size
-from kernelagent.schema.verdict import Verdict
+from kernelagent.schema.verdict import Property, Verdict
 
 _MIB = 1 << 20
-_NO_ROOM = Verdict(status="runtime_error", message="its graph does not fit in memory")
+_NO_ROOM = Verdict(status="runtime_error", message="it runs out of memory")
+_EXPERIMENTS: dict[Property, str] = {
+    "stream": "it is called on another stream",
+    "capture": "it is captured",
+    "instances": "a second instance is made",
+    "weights": "its weights change",
+    "nan": "an input holds a NaN",
+}
 
 
 class Trial:
@@ -30,6 +39,7 @@ class Trial:
     ) -> None:
         self._checks, self._order, self._data, self._rival = checks, order, data, rival
         self._reference, self._qualified, self._worker = checks.reference, checks.qualified, checks.worker
+        self._notes: list[str] = []
         self._timers = [Timer(checks, baselines, task_size, order) for task_size in self._qualified.task_sizes]
 
     def run(self, on_timing: Callable[[], None]) -> Ruling | NeedsBuild:
@@ -37,9 +47,11 @@ class Trial:
             unlisted = self._check()
             on_timing()
             verdict = self._time()
+            self._try_as_a_drop_in(verdict)
             private.check(self._checks, self._data)
         except Stop as stop:
             return self._placed(stop.outcome) if isinstance(stop.outcome, Ruling) else stop.outcome
+        verdict.notes += self._notes
         if self._data.description:
             verdict.message += f" It is also right {self._data.description}."
         if (truth := self._reference.truth_name) != "float64":
@@ -54,6 +66,7 @@ class Trial:
             timer.rounds.calibrate(shared_device=self._order.shared_device)
         self._checks.run()
         unlisted = unlisted_sizes.check(self._checks)
+        self._notes += unlisted_sizes.check_densely(self._checks) if self._order.every_size else []
         self._reference.forget_float64()
         if self._qualified.tight:
             self._checks.hardware.release()
@@ -68,34 +81,42 @@ class Trial:
         self._checks.size = None
         if not self._worker.called_extension:
             raise refusal("rejected", "It never calls an extension of its own during forward, so no kernel of its ran.")
-        weights = weight_bytes(self._reference.model)
-        extra_bytes = max(0, self._worker.held_bytes() - weights)
+        extra_bytes = max(0, self._worker.held_bytes() - weight_bytes(self._reference.model))
         self._time_replays()
         verdict = estimates.verdict([timer.measured for timer in self._timers])
         verdict.accuracy, verdict.extra_bytes = self._checks.accuracy, extra_bytes
-        verdict.message = summary(verdict, next((timer.obstacle for timer in self._timers if timer.obstacle), ""))
-        if extra_bytes >= max(_MIB, weights / 10):
-            verdict.message += f" Between calls it holds {extra_bytes / _MIB:,.1f} MiB beyond the weights."
         return verdict
 
     def _time_replays(self) -> None:
-        try:
+        with _survivable(lambda: "capture" if any(timer.is_captured for timer in self._timers) else None):
             for timer in self._timers:
                 self._worker.renew()
                 timer.time_replays(self._rival)
-        except (Stop, torch.OutOfMemoryError) as error:
-            outcome = error.outcome if isinstance(error, Stop) else Ruling(verdict=_NO_ROOM)
-            if isinstance(outcome, NeedsBuild) or not self._is_captured:
-                raise
-            outcome.no_replay = outcome.verdict.message.rpartition("\n")[2][-300:].rstrip(".") or "its process crashes"
-            raise Stop(outcome) from None
-        self._checks.size = None
-        if self._is_captured and self._data.description:
-            self._worker.load(gather(self._reference.model))  # A replay may have left this instance in any state.
 
-    @property
-    def _is_captured(self) -> bool:
-        return any(timer.is_captured for timer in self._timers)
+    def _try_as_a_drop_in(self, verdict: Verdict) -> None:
+        failed = {name: f"when {_EXPERIMENTS[name]}, it fails: {why}" for name, why in self._order.lacks.items()}
+        drop_in = DropIn(self._checks, failed)
+        drop_in.lacks.pop("capture", None)
+        if any(timer.is_captured and not timer.is_replayed for timer in self._timers):
+            self._worker.load(gather(self._reference.model))  # A wrong replay may have left this one in any state.
+        with _survivable(lambda: drop_in.under_test):
+            drop_in.run(was_replayed=all(timer.is_replayed for timer in self._timers))
+        self._checks.size = None
+        allowed = {"weights"} if self._reference.settings.frozen_weights else set()
+        verdict.lacks = sorted(drop_in.lacks)
+        verdict.lacks += ["capture"] if any(timer.lacks_capture for timer in self._timers) else []
+        verdict.drop_in = set(verdict.lacks) <= allowed
+        obstacle = next((timer.obstacle for timer in self._timers if timer.obstacle), "")
+        verdict.message = summary(
+            verdict, obstacle, [why for name, why in drop_in.lacks.items() if name not in allowed]
+        )
+        if (held := verdict.extra_bytes or 0) >= max(_MIB, weight_bytes(self._reference.model) / 10):
+            verdict.message += f" Between calls it holds {held / _MIB:,.1f} MiB beyond the weights."
+        if self._data.description:  # The checks on those take up from the trial's own weights.
+            self._reference.reseed(self._checks.seed)
+            self._checks.usual.clear()
+            self._worker.load(gather(self._reference.model), "in_place")
+            self._worker.load(gather(self._reference.model))
 
     def _with_the_rival(self, step: Callable[[WorkerClient], object]) -> None:
         """Its failure is not the candidate's."""
@@ -111,6 +132,19 @@ class Trial:
             unlisted = "" if ruling.size in self._reference.sizes else " (not listed, but within the range of SIZES)"
             ruling.verdict.message = f"At {named(ruling.size)}{unlisted}: {ruling.verdict.message}"
         return ruling
+
+
+@contextmanager
+def _survivable(under_test: Callable[[], Property | None]) -> Iterator[None]:
+    """A failure inside is a property that the candidate lacks, if one is under test, and no refusal."""
+    try:
+        yield
+    except (Stop, torch.OutOfMemoryError) as error:
+        outcome = error.outcome if isinstance(error, Stop) else Ruling(verdict=_NO_ROOM.model_copy())
+        if isinstance(outcome, NeedsBuild) or not under_test():
+            raise
+        outcome.fatal = under_test()
+        raise Stop(outcome) from None
 
 
 def _odd_values(size: Size) -> int:

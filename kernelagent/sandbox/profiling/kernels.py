@@ -16,6 +16,7 @@ from kernelagent.sandbox.build.request import BuildRequest, Built
 from kernelagent.sandbox.harness import hardware
 from kernelagent.sandbox.harness.beginning import begin
 from kernelagent.sandbox.harness.caller import Caller
+from kernelagent.sandbox.harness.compiling import compiled, first_call
 from kernelagent.sandbox.harness.modules import explain
 from kernelagent.sandbox.harness.protocol import Failed, NeedsBuild
 from kernelagent.sandbox.isolation.processes.channel import Channel
@@ -53,10 +54,10 @@ def _trace(order: Tracing) -> Traced:
     device = hardware.start(order.assignment.job)
     model, arguments = model_and_arguments(order.assignment, device.device, size=order.size or None)
     torch.backends.cudnn.benchmark |= order.cudnn_tuning
-    if mode := BASELINES[order.method].method.compile_mode:
-        model = torch.compile(model, dynamic=False, mode=mode)
-    for _ in range(WARM_UP_CALLS):
-        Caller(device).time(model, arguments)
+    model = compiled(model, method := BASELINES[order.method].method)
+    with first_call(method):
+        for _ in range(WARM_UP_CALLS):
+            Caller(device).time(model, arguments)
     device.flush()
     device.synchronize()
     own: dict[str, Compiled] = {}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -46,7 +47,11 @@ class _SkipLargeFills(TorchFunctionMode):
             getattr(func, "__name__", "") in _RANDOM_FILLS
             and isinstance(target, nn.Parameter)
             and target.numel() > 2**20
+            and target.is_cpu
+            and target.is_contiguous()
         ):
-            target.data.zero_()
+            # NumPy's zeros are pages that nothing has touched yet.
+            zeros = torch.from_numpy(numpy.zeros(target.nbytes, numpy.uint8))
+            target.data = zeros.view(target.dtype).view(target.shape)
             return target
         return func(*args, **kwargs)

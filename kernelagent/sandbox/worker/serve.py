@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -28,6 +29,7 @@ from kernelagent.sandbox.harness.protocol import (
     Load,
     Loaded,
     NeedsBuild,
+    Rearrange,
     Report,
     Timed,
     Turn,
@@ -35,9 +37,9 @@ from kernelagent.sandbox.harness.protocol import (
 )
 from kernelagent.sandbox.harness.strides import has_strides, restrided
 from kernelagent.sandbox.harness.values import NotPlain, Outputs, describe, leaves
-from kernelagent.sandbox.harness.weights import gather, load_weights
+from kernelagent.sandbox.harness.weights import State, gather, load_weights, sources
 from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
-from kernelagent.sandbox.worker import contract
+from kernelagent.sandbox.worker import contract, surroundings
 from kernelagent.sandbox.worker.candidate import NoModel, make_model
 from kernelagent.sandbox.worker.extensions import BuildFailed, Extensions
 
@@ -52,6 +54,7 @@ def serve(channel: Channel) -> None:
         Load: worker.load,
         Turn: worker.take_turn,
         Capture: worker.capture,
+        Rearrange: worker.rearrange,
         Weigh: worker.weigh,
     }
     while True:
@@ -77,6 +80,9 @@ class Worker:
         self.settings = contract.global_settings()
         self.module: ModuleType | None = None
         self.model = _idle_model([])
+        self.instances: list[torch.nn.Module] = []
+        self.places: dict[str, str] = {}
+        """For each tensor of an instance, the reference's that it was given."""
         self.weights: list[torch.Tensor] = []
         self.replays: list[Model] = []
         self.earlier = contract.EarlierOutputs(tight=True)
@@ -89,29 +95,51 @@ class Worker:
         self.channel.send(Loaded())
 
     def load(self, message: Load) -> None:
-        self.model, self.weights, self.replays = _idle_model([]), [], []  # Frees the last one first.
-        self.extensions.loading = True
-        self.earlier = contract.EarlierOutputs(tight=self.terms.tight)
-        self.module = self.module or load_candidate(self.assignment.source)
-        model = make_model(self.module, self.init_arguments, self.hardware.device, self.assignment.job.settings)
         # Cloned, since the candidate's hooks may keep what they are given.
         stored, loose = (
             {name: self.buffer.view(slot).clone() for name, slot in slots.items()}
             for slots in (message.stored, message.loose)
         )
-        homeless = load_weights(model, (stored, loose))
-        own_stored, own_loose = gather(model)
-        self.weights = [*own_stored.values(), *(own_loose[name] for name in own_loose.keys() & loose.keys())]
-        self.model, self.extensions.loading = model, False
+        homeless = []
+        if message.how == "in_place":
+            self.earlier = contract.EarlierOutputs(tight=self.terms.tight)
+            surroundings.write_in_place(self.instances[0], self.places, (stored, loose))
+        else:
+            homeless = self._make_instance((stored, loose), beside=message.how == "beside")
         self.hardware.synchronize()
         contract.check_settings(self.settings)
         self.channel.send(Loaded(homeless=homeless))
 
+    def _make_instance(self, state: State, *, beside: bool) -> list[str]:
+        self.instances = self.instances[:1] if beside else []  # Frees the last one first.
+        self.model, self.weights, self.replays = _idle_model([]), [], []
+        self.extensions.loading = True
+        self.earlier = contract.EarlierOutputs(tight=self.terms.tight)
+        self.module = self.module or load_candidate(self.assignment.source)
+        model = make_model(self.module, self.init_arguments, self.hardware.device, self.assignment.job.settings)
+        self.places = sources(model, state)
+        homeless = load_weights(model, state)
+        stored, loose = gather(model)
+        self.weights = [tensor for name, tensor in (stored | loose).items() if name in self.places]
+        self.instances.append(model)
+        self.model, self.extensions.loading = model, False
+        return homeless
+
+    def rearrange(self, message: Rearrange) -> None:
+        self.model, self.instances, self.weights = self.instances[0], self.instances[:1], []
+        self.earlier = contract.EarlierOutputs(tight=self.terms.tight)  # An output may be a view of a weight.
+        if message.what == "move_weights":
+            surroundings.move_weights(self.instances[0], self.places)
+        self.hardware.synchronize()
+        self.channel.send(Loaded())
+
     def take_turn(self, turn: Turn) -> None:
         places = [{name: self.buffer.view(slot) for name, slot in call.outputs.items()} for call in turn.calls]
-        results = self.caller.take_turn(self.replays if turn.replay else self._models(turn), turn, self.buffer, places)
+        with surroundings.side_stream() if turn.delayed else nullcontext():
+            models = self.replays if turn.replay else self._models(turn)
+            results = self.caller.take_turn(models, turn, self.buffer, places)
         self.channel.send(Timed(nanoseconds=[result.nanoseconds for result in results]))
-        is_plain = self.module is not None and not turn.replay
+        is_plain = self.module is not None and not (turn.replay or turn.delayed)
         shared = self._aliases(turn, results) if is_plain else []
         if is_plain:
             self._check_contract(turn, results)
@@ -166,6 +194,10 @@ class Worker:
         return Failed(status="build_error" if unparsed else "runtime_error", message=explain(error))
 
     def _models(self, turn: Turn) -> list[Model]:
+        if turn.delayed:
+            return [
+                surroundings.held_up(self.model, self.buffer.inputs(call).tensors, turn.delayed) for call in turn.calls
+            ]
         return [_restriding(self.model, call.strides) if turn.restride else self.model for call in turn.all_calls]
 
     def _aliases(self, turn: Turn, results: list[Result]) -> list[tuple[str, str]]:

@@ -3,6 +3,8 @@
 import math
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from pydantic import BaseModel
@@ -13,11 +15,15 @@ from kernelagent.sandbox.harness.protocol import (
     Call,
     Capture,
     Captured,
+    Delayed,
     Failed,
     Held,
     Idle,
     Loaded,
+    Loading,
     NeedsBuild,
+    Rearrange,
+    Rearrangement,
     Report,
     Timed,
     Turn,
@@ -52,6 +58,7 @@ class WorkerClient:
         self.on_trial = False
         """Until the candidate is loaded, a failure is ours."""
         self.called_extension = False
+        self._delayed: Delayed | None = None
 
     def attach(self, *, tight: bool) -> None:
         buffer = self._arena.buffer
@@ -64,13 +71,25 @@ class WorkerClient:
         self._ask(Idle(outputs=lay_out(returned, packed=True)[0]), Loaded)
         return {f"output[{index}]": tensor for index, tensor in enumerate(returned)}
 
-    def load(self, state: State) -> list[str]:
+    def load(self, state: State, how: Loading = "new") -> list[str]:
         """Returns the reference's tensors that found no place in the candidate."""
         if not self.on_trial:
             self.on_trial = True
             self.renew()
-        loaded = self._ask(self._arena.put_weights(state), Loaded)
+        loaded = self._ask(self._arena.put_weights(state).model_copy(update={"how": how}), Loaded)
         return [name for name in [*state[0], *self._reference.drawn_attributes] if name in loaded.homeless]
+
+    def rearrange(self, what: Rearrangement) -> None:
+        self._ask(Rearrange(what=what), Loaded)
+
+    @contextmanager
+    def on_a_side_stream(self, delayed: Delayed) -> Iterator[None]:
+        """For the turns that are taken inside."""
+        self._delayed = delayed
+        try:
+            yield
+        finally:
+            self._delayed = None
 
     def renew(self) -> None:
         """Gives the candidate the whole of `--timeout` again, for work that a plain task would not ask of it."""
@@ -85,6 +104,7 @@ class WorkerClient:
         return self._ask(Capture(turn=turn), Captured).obstacle
 
     def take_turn(self, turn: Turn) -> TurnResult:
+        turn = turn.model_copy(update={"delayed": self._delayed})
         start = time.perf_counter_ns()
         self._order(RESUME)
         nanoseconds = self._exchange(turn, Timed).nanoseconds

@@ -14,6 +14,7 @@ import torch
 from kernelagent.sandbox.harness import graphs
 from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.caller import Caller
+from kernelagent.sandbox.harness.compiling import compiled, first_call
 from kernelagent.sandbox.harness.graphs import Model
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint, flatten
@@ -25,7 +26,7 @@ from kernelagent.sandbox.judge.refusal import Unfit
 from kernelagent.sandbox.judge.timing import autotuning
 from kernelagent.sandbox.judge.timing.estimates import mean_times
 from kernelagent.sandbox.judge.timing.operators import Profiler
-from kernelagent.schema.baselines import BASELINES, METHODS, PLAIN, Baseline, up_to
+from kernelagent.schema.baselines import BASELINES, METHODS, PLAIN, Baseline, Level, up_to
 from kernelagent.schema.preparation import ListedSize
 
 T = TypeVar("T")
@@ -64,7 +65,7 @@ class Baselines:
             self._require_time_for(task_size)
         self._tried.add(BASELINES["eager"])
         self._tf32_matters = self.has_tf32 and self._tf32_changes_the_output()
-        self._add(steps, up_to("eager" if self._reference.settings.baseline == "eager" else "both"))
+        self._add(steps, "eager" if self._reference.settings.baseline == "eager" else "both")
         self._reference.compiled = self._models["compile"] if BASELINES["compile"] in self._working else None
         steps.optional("profile", "There is no profile", partial(self._profile, profiler))
         self._record()
@@ -77,7 +78,7 @@ class Baselines:
         if self._on_gpu:
             self._tuning_thread = ThreadPoolExecutor(1, initializer=_start_thread)
             self._tried -= {each for each in self._working if each.name not in PLAIN}
-        self._add(steps, up_to("best"), lease if self._on_gpu else None)
+        self._add(steps, "best", lease if self._on_gpu else None)
         self._qualified.preparation.autotuned = True
         self._record()
 
@@ -119,8 +120,9 @@ class Baselines:
     def capture(self, baseline: Baseline, batch: list[Inputs]) -> list[Model]:
         return self.run(baseline, lambda: graphs.capture([(self.model(baseline), each.arguments()) for each in batch]))
 
-    def _add(self, steps: Steps, baselines: list[Baseline], lease: autotuning.SharedLease | None = None) -> None:
-        for baseline in baselines:
+    def _add(self, steps: Steps, level: Level, lease: autotuning.SharedLease | None = None) -> None:
+        self._reference.reseed(SEED)  # A frozen baseline keeps these weights, and a trial may have left the user's.
+        for baseline in up_to(level, frozen=self._reference.settings.frozen_weights):
             if baseline not in self._tried and self._applies(baseline, steps):
                 self._tried.add(baseline)
                 consequence = f"{baseline.title} is left out"
@@ -165,8 +167,9 @@ class Baselines:
         config.accumulated_recompile_limit = 32 * config.recompile_limit
         if method.name not in self._models:
             dynamic = None if self._qualified.shapes_vary else False
-            self._models[method.name] = torch.compile(self._reference.model, dynamic=dynamic, mode=method.compile_mode)
-        self._call(baseline, task_size)
+            self._models[method.name] = compiled(self._reference.model, method, dynamic=dynamic)
+        with first_call(method):
+            self._call(baseline, task_size)
 
     def _call(self, baseline: Baseline, task_size: TaskSize) -> Outputs:
         return self._reference.run(self._inputs(task_size), self.model(baseline))

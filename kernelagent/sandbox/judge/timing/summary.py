@@ -5,8 +5,8 @@ from kernelagent.schema.baselines import title
 from kernelagent.schema.verdict import SizeTiming, Verdict
 
 
-def summary(verdict: Verdict, obstacle: str) -> str:
-    """`obstacle` is why it was not replayed."""
+def summary(verdict: Verdict, obstacle: str, faults: list[str]) -> str:
+    """`obstacle` is why it was not replayed, and `faults` are its other reasons to be no drop-in."""
     timing, speedup = verdict.timing, verdict.speedup
     assert timing
     lead = "As a geometric mean over the listed sizes, " * bool(verdict.sizes)
@@ -27,6 +27,9 @@ def summary(verdict: Verdict, obstacle: str) -> str:
         sentences.append("It is slower on signed inputs than on the task's own, so it is given that time.")
     if timing.restrided:
         sentences.append("Its output has other strides than the reference's, so its time includes a copy to those.")
+    if not verdict.drop_in:
+        sentences.append("But it is no drop-in.")
+    sentences += [f"{fault[0].upper()}{fault[1:]}." for fault in faults]
     if obstacle:
         sentences.append(f"It cannot be replayed as a CUDA graph, which would save its launches: {obstacle}.")
     return " ".join(sentences)

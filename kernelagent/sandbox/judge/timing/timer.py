@@ -17,7 +17,7 @@ from kernelagent.sandbox.judge.timing import estimates
 from kernelagent.sandbox.judge.timing.baselines import Baselines
 from kernelagent.sandbox.judge.timing.estimates import CANDIDATE, Measured, Round
 from kernelagent.sandbox.judge.timing.rounds import Contender, Goal, Lineup, Rounds
-from kernelagent.schema.baselines import PLAIN, fastest
+from kernelagent.schema.baselines import BASELINES, PLAIN, fastest
 
 _FULL = Goal(rounds=20, interval=0.01)
 _QUICK = Goal(rounds=20, interval=0.02)
@@ -31,13 +31,14 @@ _SIGNED_PROBES = 3
 class Timer:
     def __init__(self, checks: Checks, baselines: Baselines, task_size: TaskSize, order: Judge) -> None:
         self.rounds = Rounds(checks, baselines, task_size)
-        self.obstacle = order.no_replay
+        self.obstacle = order.lacks.get("capture", "")
         """Why the candidate is not timed as a replay."""
         self.is_captured = False
         self._checks, self._task_size, self._order = checks, task_size, order
         self._candidate = Contender(checks.worker)
         times = baselines.times_at(task_size)
         self._has_tf32, self._has_graphs = baselines.has_tf32, baselines.allows_graphs(task_size)
+        self._reference_replays = any(BASELINES[name].graph for name in times)
         self._plain = [name for name in PLAIN if name in times]
         self._best = list(dict.fromkeys(filter(None, [fastest(times), fastest(times, tf32=True)])))
         self._calls: list[Round] = []
@@ -70,6 +71,15 @@ class Timer:
                 self._candidate.replay = False
                 self.obstacle = "a replay gives wrong results, as when a kernel is not launched on the current stream"
                 self._later = self._measure(lineup, _QUICK_REPLAYS)
+
+    @property
+    def is_replayed(self) -> bool:
+        return self._candidate.replay
+
+    @property
+    def lacks_capture(self) -> bool:
+        """Only where the reference has it."""
+        return bool(self.obstacle) and self._reference_replays
 
     @property
     def measured(self) -> Measured:

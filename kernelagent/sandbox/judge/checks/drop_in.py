@@ -1,0 +1,167 @@
+"""Can a correct candidate take the reference's place in any program? One experiment for each property."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from kernelagent.sandbox.harness.protocol import Delayed
+from kernelagent.sandbox.harness.values import Inputs, Outputs
+from kernelagent.sandbox.harness.weights import gather
+from kernelagent.sandbox.judge.accuracy.domain import Guard
+from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.comparison import bound, count_not_finite, distance, is_exact
+from kernelagent.sandbox.judge.inputs.sampler import derive
+from kernelagent.sandbox.judge.qualify.qualified import on_meta, same_shapes
+from kernelagent.schema.verdict import Property
+
+_PLACES_TRIED = 4
+"""For a NaN in each input, since a place may lie under a mask."""
+_CAUSES: dict[Property, str] = {
+    "stream": "called on another stream, its output is wrong. Launch everything on the current stream",
+    "instances": "a second instance with other weights is wrong, or makes the first one so. Keep no weights in globals",
+    "weights": (
+        "its output is wrong once the weights have been changed in place, or moved. Read them anew in each call, and "
+        "keep no copy, view or address of them"
+    ),
+}
+
+
+class DropIn:
+    """The experiments leave the candidate and the reference with other weights than they found."""
+
+    def __init__(self, checks: Checks, known: dict[Property, str]) -> None:
+        """`known` are the properties that it is known to lack, each with the cause."""
+        self.lacks = dict(known)
+        self.under_test: Property | None = None
+        """If the worker fails, this is what it lacks."""
+        self._checks, self._reference, self._worker = checks, checks.reference, checks.worker
+        self._numbers = itertools.count()
+
+    def run(self, *, was_replayed: bool) -> None:
+        """`was_replayed`: at every size a graph that was captured on another stream gave the right output."""
+        self._checks.variant = "own"
+        self._test("nan", self._hidden_nan)
+        if self._reference.device.type == "cuda" and not was_replayed:
+            self._test("stream", self._ignores_the_stream)
+        if any(gather(self._reference.model)):
+            self._test("instances", self._instances_interfere)
+            self._test("weights", self._keeps_weights)
+
+    def _test(self, name: Property, experiment: Callable[[], str | bool]) -> None:
+        if name not in self.lacks:
+            self.under_test = name
+            self._worker.renew()
+            if found := experiment():
+                self.lacks[name] = found if isinstance(found, str) else _CAUSES[name]
+            self.under_test = None
+
+    def _hidden_nan(self) -> str:
+        for inputs in self._draws():
+            for index in sorted(self._reference.sampler.continuous):
+                if name := self._output_that_hides_a_nan(inputs, inputs.tensors[index]):
+                    return (
+                        f"a NaN in input tensor {index} reaches the reference's {name}, and its own is finite. fmaxf, "
+                        "fminf and `x > 0 ? x : 0` drop a NaN: write `x < 0 ? 0 : x`, and for a running maximum "
+                        "`(x > m || x != x) ? x : m`"
+                    )
+        return ""
+
+    def _output_that_hides_a_nan(self, inputs: Inputs, tensor: Tensor) -> str | None:
+        chance, usual = random.Random(derive(self._checks.seed, "nan")), self._reference.run(inputs)
+        for _ in range(_PLACES_TRIED if tensor.numel() else 0):
+            element = tensor[tuple(map(chance.randrange, tensor.shape))]
+            with _set(element, math.nan):
+                spoilt = self._answer(inputs, usual)
+                reached = {name for name in spoilt if count_not_finite(spoilt[name]) > count_not_finite(usual[name])}
+                del spoilt
+                actual = self._checks._call(inputs, on_meta(usual)) if reached else {}
+            hidden = {name for name in reached if count_not_finite(actual[name]) <= count_not_finite(usual[name])}
+            if reached and not hidden:
+                return None
+            if hidden and (names := hidden & self._moved_by(element, inputs, usual)):
+                return min(names)
+        return None
+
+    def _moved_by(self, element: Tensor, inputs: Inputs, usual: Outputs) -> set[str]:
+        """The outputs that a finite change of this element moves, by more than two calls differ."""
+        noise = {name: distance(tensor, usual[name]).worst for name, tensor in self._reference.run(inputs).items()}
+        value, moved = float(element), set()
+        for other in (value / 2, value + 100 * (abs(value) + 1), value - 100 * (abs(value) + 1)):
+            with _set(element, other):
+                outputs = self._answer(inputs, usual)
+                moved |= {name for name in outputs if distance(outputs[name], usual[name]).worst > 4 * noise[name]}
+        return moved
+
+    def _answer(self, inputs: Inputs, like: Outputs) -> Outputs:
+        """The reference's floating outputs; none if these values lie outside its domain."""
+        try:
+            with Guard():
+                outputs = self._reference.run(inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # noqa: BLE001 - the task's own code
+            return {}
+        return {n: tensor for n, tensor in outputs.items() if same_shapes(outputs, like) and not is_exact(tensor.dtype)}
+
+    def _ignores_the_stream(self) -> bool:
+        """With the caller's stream held up, a launch elsewhere reads too early; with the default one, it ends late."""
+        delayed: Delayed
+        for delayed in ("caller", "default"):
+            with self._worker.on_a_side_stream(delayed):
+                if self._is_wrong():
+                    return True
+        return False
+
+    def _instances_interfere(self) -> bool:
+        seed = derive(self._checks.seed, "second")
+        self._reweigh(seed)
+        self._worker.load(gather(self._reference.model), "beside")
+        is_second_wrong = self._is_wrong()
+        self._worker.rearrange("drop_second")
+        self._reweigh(self._checks.seed)
+        return is_second_wrong or self._is_wrong()
+
+    def _keeps_weights(self) -> bool:
+        self._reweigh(derive(self._checks.seed, "changed"))
+        self._worker.load(gather(self._reference.model), "in_place")
+        if self._is_wrong():
+            return True
+        self._worker.rearrange("move_weights")
+        return self._is_wrong()
+
+    def _reweigh(self, seed: int) -> None:
+        self._reference.reseed(seed)
+        self._checks.usual.clear()
+
+    def _is_wrong(self) -> bool:
+        """At any listed size. Eager's output will do, unless they differ; then the full rule decides."""
+        precision = self._reference.settings.precision
+        for inputs in self._draws():
+            eager = self._reference.run(inputs)
+            actual = self._checks._call(inputs, like := on_meta(eager))
+            if not all(distance(actual[n], eager[n]).within(bound(eager[n].dtype, precision)) for n in actual):
+                del eager
+                if self._checks._first_failure(inputs, actual, self._checks._truth(inputs, like)):
+                    return True
+        return False
+
+    def _draws(self) -> Iterator[Inputs]:
+        for task_size in self._checks.qualified.task_sizes:
+            self._checks.size = task_size.size
+            seed = derive(self._checks.seed, "drop-in", next(self._numbers))
+            yield self._reference.sampler.draw("own", seed, task_size.size)
+
+
+@contextmanager
+def _set(element: Tensor, value: float) -> Iterator[None]:
+    before = element.clone()
+    element.fill_(value if math.isnan(value) else max(-6e4, min(6e4, value)))  # What float16 holds.
+    try:
+        yield
+    finally:
+        element.copy_(before)
