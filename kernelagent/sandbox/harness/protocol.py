@@ -72,7 +72,7 @@ class Lease(BaseModel):
 
 
 class Judge(BaseModel):
-    """Followed by the worker's channel and pause_line, and then by those of the rival's worker."""
+    """Followed by the worker's channel and the socket that pauses it, and then by those of the rival's worker."""
 
     seed: int
     quick: bool = False

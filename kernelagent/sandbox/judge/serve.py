@@ -34,8 +34,8 @@ from kernelagent.sandbox.judge.qualify.user_data import UserTensors, admit
 from kernelagent.sandbox.judge.reference.reference import Reference
 from kernelagent.sandbox.judge.refusal import Unfit
 from kernelagent.sandbox.judge.timing.baselines import Baselines
+from kernelagent.sandbox.judge.timing.draws import schedule
 from kernelagent.sandbox.judge.timing.operators import Profiler
-from kernelagent.sandbox.judge.timing.rounds import schedule
 from kernelagent.sandbox.judge.trial import Trial
 from kernelagent.schema.preparation import Preparation
 from kernelagent.schema.verdict import Verdict

@@ -24,13 +24,6 @@ from kernelagent.schema.verdict import Property, Verdict
 
 _MIB = 1 << 20
 _NO_ROOM = Verdict(status="runtime_error", message="it runs out of memory")
-_EXPERIMENTS: dict[Property, str] = {
-    "stream": "it is called on another stream",
-    "capture": "it is captured",
-    "instances": "a second instance is made",
-    "weights": "its weights change",
-    "nan": "an input holds a NaN",
-}
 
 
 class Trial:
@@ -94,9 +87,7 @@ class Trial:
                 timer.time_replays(self._rival)
 
     def _try_as_a_drop_in(self, verdict: Verdict) -> None:
-        failed = {name: f"when {_EXPERIMENTS[name]}, it fails: {why}" for name, why in self._order.lacks.items()}
-        drop_in = DropIn(self._checks, failed)
-        drop_in.lacks.pop("capture", None)
+        drop_in = DropIn(self._checks, self._order.lacks)
         if any(timer.is_captured and not timer.is_replayed for timer in self._timers):
             self._worker.load(gather(self._reference.model))  # A wrong replay may have left this one in any state.
         with _survivable(lambda: drop_in.under_test):
@@ -112,11 +103,8 @@ class Trial:
         )
         if (held := verdict.extra_bytes or 0) >= max(_MIB, weight_bytes(self._reference.model) / 10):
             verdict.message += f" Between calls it holds {held / _MIB:,.1f} MiB beyond the weights."
-        if self._data.description:  # The checks on those take up from the trial's own weights.
-            self._reference.reseed(self._checks.seed)
-            self._checks.usual.clear()
-            self._worker.load(gather(self._reference.model), "in_place")
-            self._worker.load(gather(self._reference.model))
+        if self._data.description:
+            drop_in.start_afresh()
 
     def _with_the_rival(self, step: Callable[[WorkerClient], object]) -> None:
         """Its failure is not the candidate's."""

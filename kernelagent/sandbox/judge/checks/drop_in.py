@@ -30,13 +30,19 @@ _CAUSES: dict[Property, str] = {
     ),
 }
 
+_WHEN: dict[Property, str] = {
+    "stream": "it is called on another stream",
+    "instances": "a second instance is made",
+    "weights": "its weights change",
+    "nan": "an input holds a NaN",
+}
+
 
 class DropIn:
-    """The experiments leave the candidate and the reference with other weights than they found."""
-
-    def __init__(self, checks: Checks, known: dict[Property, str]) -> None:
-        """`known` are the properties that it is known to lack, each with the cause."""
-        self.lacks = dict(known)
+    def __init__(self, checks: Checks, fatal: dict[Property, str]) -> None:
+        """`fatal` are the experiments that an earlier worker did not survive, each with the cause."""
+        self.lacks = {name: f"when {when}, it fails: {fatal[name]}" for name, when in _WHEN.items() if name in fatal}
+        """With the cause of each. Whether it can be captured is found while it is timed."""
         self.under_test: Property | None = None
         """If the worker fails, this is what it lacks."""
         self._checks, self._reference, self._worker = checks, checks.reference, checks.worker
@@ -51,6 +57,12 @@ class DropIn:
         if any(gather(self._reference.model)):
             self._test("instances", self._instances_interfere)
             self._test("weights", self._keeps_weights)
+
+    def start_afresh(self) -> None:
+        """With the trial's own weights, in the reference and in a new instance."""
+        self._reweigh(self._checks.seed)
+        self._worker.load(gather(self._reference.model), "in_place")  # A global may hold on to the old instance.
+        self._worker.load(gather(self._reference.model))
 
     def _test(self, name: Property, experiment: Callable[[], str | bool]) -> None:
         if name not in self.lacks:

@@ -1,6 +1,5 @@
 """One measurement: rounds in which each contender takes the same new inputs, in random order."""
 
-import ctypes
 import itertools
 import math
 import random
@@ -13,13 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from kernelagent.sandbox.harness.aliasing import aliases
 from kernelagent.sandbox.harness.caller import REHEARSAL_MS, Caller
 from kernelagent.sandbox.harness.graphs import Model
-from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.protocol import Report, Turn
-from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
-from kernelagent.sandbox.harness.weights import gather
+from kernelagent.sandbox.harness.values import Outputs
+from kernelagent.sandbox.judge.checks.aliases import Aliases
 from kernelagent.sandbox.judge.checks.checks import Checks
 from kernelagent.sandbox.judge.checks.worker_client import TurnResult, WorkerClient
 from kernelagent.sandbox.judge.inputs.sampler import derive
@@ -27,6 +24,7 @@ from kernelagent.sandbox.judge.qualify.qualified import TaskSize, same_shapes
 from kernelagent.sandbox.judge.refusal import Stop, refusal
 from kernelagent.sandbox.judge.timing import estimates
 from kernelagent.sandbox.judge.timing.baselines import Baselines
+from kernelagent.sandbox.judge.timing.draws import Draw, Draws
 from kernelagent.sandbox.judge.timing.estimates import CANDIDATE, RIVAL, Round
 from kernelagent.schema.baselines import BASELINES
 
@@ -38,32 +36,6 @@ WIDE_INTERVAL, OVERTIME = 0.015, 4
 """Launch times scatter. On a GPU, an interval that is still wider gets up to so many times as long."""
 _IDLE_ROUNDS = 5
 _SURPRISE_EVERY = 8
-
-
-class Schedule(NamedTuple):
-    """What one turn holds."""
-
-    calls: int
-    rehearsed: bool
-
-    @property
-    def draws(self) -> int:
-        return self.calls + self.rehearsed
-
-
-def schedule(task_size: TaskSize, hardware: Hardware) -> Schedule:
-    milliseconds = task_size.eager_ms
-    on_gpu = hardware.device.type == "cuda"
-    if task_size.tight or milliseconds > (10 if on_gpu else 1):
-        return Schedule(calls=1, rehearsed=False)
-    return Schedule(calls=9 if on_gpu and milliseconds < 1 else 1, rehearsed=True)
-
-
-class Draw(NamedTuple):
-    """One round's turn, and the inputs of its calls and then of its rehearsal."""
-
-    turn: Turn
-    batch: list[Inputs]
 
 
 class Goal(NamedTuple):
@@ -102,35 +74,33 @@ class Rounds:
 
     def __init__(self, checks: Checks, baselines: Baselines, task_size: TaskSize) -> None:
         self._checks, self._baselines, self._task_size = checks, baselines, task_size
-        self._reference, self._qualified, self._arena = checks.reference, checks.qualified, checks.arena
-        self._schedule, self._caller = schedule(task_size, checks.hardware), Caller(checks.hardware)
+        self._reference, self._qualified = checks.reference, checks.qualified
+        self._draws, self._aliases = Draws(checks, task_size), Aliases(checks.reference)
+        self._schedule, self._caller = self._draws.schedule, Caller(checks.hardware)
         self._chance = random.Random(derive(checks.seed, "order", *task_size.size.values()))
-        self._on_gpu, self._numbers = checks.hardware.device.type == "cuda", itertools.count()
+        self._on_gpu = checks.hardware.device.type == "cuda"
         self._idle_ms: list[float] = []
         self._undisturbed_ms: float | None = None
-        self._allowed_aliases: set[tuple[str, str]] = set()
-        self._fixed: Turn | None = None
         self._replays: dict[str, list[Model]] = {}
 
     def calibrate(self, *, shared_device: bool) -> None:
         """Before the candidate is loaded: what a worker costs that does nothing, and what eager takes in peace."""
         idle = Contender(self._checks.worker)
-        draw = self._draw("own", idle.worker.idle(self._task_size.outputs))
+        draw = self._draws.own(idle.worker.idle(self._task_size.outputs))
         self._idle_ms = [self._unreported_ms(self._run_worker(idle, draw)) for _ in range(_IDLE_ROUNDS)]
         if self._on_gpu and not shared_device:
             self._undisturbed_ms = max(self._run_baseline("eager", draw)[0] for _ in range(2))
 
     @contextmanager
-    def at_fixed_addresses(self) -> Iterator[None]:
-        """For graphs, which read the addresses that they were captured with."""
-        self._fixed = self._draw("own").turn
-        yield
-        self._fixed, self._replays = None, {}
+    def with_graphs(self) -> Iterator[None]:
+        with self._draws.at_fixed_addresses():
+            yield
+        self._replays = {}
 
     def capture(self, contender: Contender) -> str:
         """Has it timed as a replay from now on, or returns the obstacle."""
-        draw = self._draw("own")
-        self._fill(draw)
+        draw = self._draws.own()
+        self._draws.fill(draw)
         obstacle = contender.worker.capture(contender.turn(draw.turn))
         contender.replay = not obstacle
         return obstacle
@@ -161,16 +131,16 @@ class Rounds:
         """A round in which the candidate's outputs are checked."""
         candidate = lineup.candidate
         self._checks.size, self._checks.variant = self._task_size.size, variant or candidate.variant
-        if (draw := self._usable_draw(self._checks.variant)) is None:
-            self._checks.variant, draw = "own", self._draw("own")
-        batch, milliseconds = draw.batch[: self._schedule.calls], {}
+        if (draw := self._draws.of(self._checks.variant)) is None:
+            self._checks.variant, draw = "own", self._draws.own()
+        batch, milliseconds = draw.counted, {}
         names = [*lineup.baselines, CANDIDATE, *[RIVAL] * bool(lineup.rival)]
         eager: list[Outputs] = []
         for name in self._chance.sample(names, len(names)):
             if name == CANDIDATE:
-                turn_result = self._run_worker(candidate, draw)
-                milliseconds[name] = _per_call(turn_result.nanoseconds)
-                actual = self._outputs(draw, turn_result.report)
+                result = self._run_worker(candidate, draw)
+                milliseconds[name] = _per_call(result.nanoseconds)
+                actual = self._outputs(draw, result.report)
             elif name == RIVAL:
                 milliseconds |= self._run_rival(lineup, draw)
             elif name == "eager":
@@ -180,8 +150,8 @@ class Rounds:
         for inputs, outputs, expected in zip(batch, actual, eager or map(self._reference.run, batch), strict=True):
             self._checks.confirm(inputs, outputs, expected)
         del actual, eager, outputs, expected
-        self._check_aliases(turn_result.report, batch[-1])
-        return Round(milliseconds, self._unreported_ms(turn_result))
+        self._aliases.check(result.report.aliases, batch[-1])
+        return Round(milliseconds, self._unreported_ms(result))
 
     def check_honesty(self, rounds: list[Round]) -> None:
         if hidden := estimates.hidden_ms(rounds, self._idle_ms):
@@ -196,39 +166,8 @@ class Rounds:
             message = "It keeps the GPU busy between its calls, which slows the baselines."
             raise refusal("rejected", message, doubtful=True)
 
-    def _usable_draw(self, variant: str) -> Draw | None:
-        """None if it lies outside the reference's domain."""
-        batch = self._batch(variant)
-        if variant != "own" and any(self._checks.answer(inputs) is None for inputs in batch):
-            return None
-        return Draw(self._turn(batch), batch)
-
-    def _draw(self, variant: str, like: Outputs | None = None) -> Draw:
-        batch = self._batch(variant)
-        return Draw(self._turn(batch, like), batch)
-
-    def _batch(self, variant: str) -> list[Inputs]:
-        size, number = self._task_size.size, next(self._numbers)
-        seeds = [
-            derive(self._checks.seed, "round", number, draw, *size.values()) for draw in range(self._schedule.draws)
-        ]
-        return [self._reference.sampler.draw(variant, seed, size) for seed in seeds]
-
-    def _turn(self, batch: list[Inputs], like: Outputs | None = None) -> Turn:
-        core = ctypes.CDLL(None).sched_getcpu() if self._on_gpu else None
-        if self._fixed:
-            return self._fixed.model_copy(update={"core": core})
-        if like is None and self._qualified.shapes_vary:
-            calls = self._arena.plan(batch, [self._reference.run(inputs) for inputs in batch])
-        else:
-            calls = self._arena.plan(batch, [like or self._task_size.outputs] * len(batch))
-            for call in calls:  # Those of `outputs` have their gaps closed.
-                call.strides = {value.name: value.strides or [] for value in self._task_size.returned}
-        rehearsal = calls.pop() if self._schedule.rehearsed else None
-        return Turn(calls=calls, timed=True, rehearsal=rehearsal, core=core)
-
     def _outputs(self, draw: Draw, report: Report) -> list[Outputs]:
-        batch = draw.batch[: self._schedule.calls]
+        batch = draw.counted
         try:
             return self._checks.worker.outputs(draw.turn.calls, batch, report)
         except Stop:
@@ -237,56 +176,38 @@ class Rounds:
                 raise BufferError("The shapes of the task's outputs depend on the values drawn.") from None
             raise
 
-    def _check_aliases(self, report: Report, inputs: Inputs) -> None:
-        if not set(report.aliases) <= self._allowed_aliases:
-            self._allowed_aliases |= self._aliases_of_the_reference(inputs)
-        for name, other in sorted(set(report.aliases) - self._allowed_aliases):
-            raise refusal(
-                "rejected",
-                f"Its {name:.200} shares memory with {other:.200}, and the reference's does not, so a caller who "
-                "writes to one changes the other. Return a tensor of its own.",
-            )
-
-    def _aliases_of_the_reference(self, inputs: Inputs) -> set[tuple[str, str]]:
-        reference, own = self._reference, self._reference.disposable(inputs)
-        weights = [tensor for part in gather(reference.model) for tensor in part.values()]
-        earlier = reference.run(inputs)
-        return set(aliases(flatten(reference.model(*own.arguments()), reference.device), own.tensors, weights, earlier))
-
     def _run_worker(self, contender: Contender, draw: Draw) -> TurnResult:
-        self._fill(draw)
-        turn_result = contender.worker.take_turn(contender.turn(draw.turn))
-        contender.restride |= turn_result.report.other_strides
-        return turn_result
+        self._draws.fill(draw)
+        result = contender.worker.take_turn(contender.turn(draw.turn))
+        contender.restride |= result.report.other_strides
+        return result
 
     def _run_rival(self, lineup: Lineup, draw: Draw) -> dict[str, float]:
         assert lineup.rival
         if lineup.rival.variant not in ("own", self._checks.variant):
             # In the same places, since the candidate's outputs may lie between them.
-            signed = self._batch(lineup.rival.variant)
+            signed = self._draws.batch(lineup.rival.variant)
             draw = draw if self._qualified.shapes_vary else Draw(draw.turn, signed)
         calls = [call.model_copy(update={"outputs": {}}) for call in draw.turn.calls]
         try:
-            turn_result = self._run_worker(
-                lineup.rival, Draw(draw.turn.model_copy(update={"calls": calls}), draw.batch)
-            )
+            result = self._run_worker(lineup.rival, Draw(draw.turn.model_copy(update={"calls": calls}), draw.batch))
         except Stop:
             lineup.rival = None
             return {}
-        return {RIVAL: _per_call(turn_result.nanoseconds)}
+        return {RIVAL: _per_call(result.nanoseconds)}
 
     def _run_baseline(self, name: str, draw: Draw) -> tuple[float, list[Outputs]]:
-        baseline, buffer = BASELINES[name], self._arena.buffer
+        baseline, buffer = BASELINES[name], self._checks.arena.buffer
         turn = draw.turn.model_copy(update={"replay": baseline.graph})
         # Between calls it copies its outputs as the worker does, though not to where the worker could see them.
         places = [
             {output: torch.empty_like(buffer.view(slot)) for output, slot in call.outputs.items() if turn.calls[1:]}
             for call in turn.calls
         ]
-        self._fill(draw)
+        self._draws.fill(draw)
         if baseline.graph and name not in self._replays:
             self._replays[name] = self._baselines.capture(baseline, [buffer.inputs(call) for call in turn.all_calls])
-            self._fill(draw)  # The reference may change its inputs.
+            self._draws.fill(draw)  # The reference may change its inputs.
         models = self._replays.get(name) or [self._baselines.model(baseline)] * len(turn.all_calls)
         results = self._baselines.run(baseline, lambda: self._caller.take_turn(models, turn, buffer, places))
         outputs = [
@@ -298,13 +219,10 @@ class Rounds:
         ]
         return _per_call([result.nanoseconds for result in results]), outputs
 
-    def _fill(self, draw: Draw) -> None:
-        self._arena.fill(draw.turn.all_calls, draw.batch)
-
-    def _unreported_ms(self, turn_result: TurnResult) -> float:
+    def _unreported_ms(self, result: TurnResult) -> float:
         """A rehearsal may overrun by one call."""
-        accounted = self._schedule.draws * _per_call(turn_result.nanoseconds) + self._schedule.rehearsed * REHEARSAL_MS
-        return turn_result.round_trip / 1e6 - accounted
+        accounted = self._schedule.draws * _per_call(result.nanoseconds) + self._schedule.rehearsed * REHEARSAL_MS
+        return result.round_trip / 1e6 - accounted
 
 
 def _per_call(nanoseconds: list[int]) -> float:

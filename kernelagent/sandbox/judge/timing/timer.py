@@ -56,7 +56,7 @@ class Timer:
         """Against the best baselines and the rival. A candidate that cannot be replayed meets them with plain calls."""
         if not self._has_graphs:
             return
-        with self.rounds.at_fixed_addresses():
+        with self.rounds.with_graphs():
             if not self.obstacle:
                 self.is_captured = True  # It may not survive the attempt.
                 self.obstacle = self.rounds.capture(self._candidate)
