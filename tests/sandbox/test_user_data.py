@@ -78,14 +78,19 @@ def test_a_fault_on_real_values_tells_none_of_them(private, on_real_values, stat
 
 
 def test_inputs_may_hold_infinities_and_nan(environment, tmp_path):
-    masked = torch.tensor([[-torch.inf, 1, 2], [SECRET, 0, 0]])
-    torch.save([(masked,), (masked.where(masked != 1, torch.nan),)], tmp_path / "inputs.pt")
-    logs = task("return x.log_softmax(1)", "torch.rand(2, 3)", top="SKIP_VARIANTS = ['all']")
+    masked = torch.tensor([[-torch.inf, 1, 2], [SECRET, 0, 0], [-torch.inf] * 3])
+    with_nan = torch.tensor([[torch.nan, 1, 2], [-torch.inf, 0, 0], [3, 2, 1]])
+    torch.save([(masked,), (with_nan,)], tmp_path / "inputs.pt")
+    logs = task("return x.log_softmax(1)", "torch.rand(3, 3)", top="SKIP_VARIANTS = ['all']")
     with open_evaluator("cpu", EAGER, data=UserData(inputs=tmp_path / "inputs.pt")) as evaluator:
         for forward, status, mentions in [
             ("x.where(x == x, 0).log_softmax(1)", "ok", "on the user's own inputs"),
             ("x.clamp(min=-99).log_softmax(1)", "wrong", "Right on random tensors"),
             ("x.log_softmax(1) * (1 + x.isnan().any())", "wrong", "Right on random tensors"),
+            ("x.log_softmax(1).where(x.isnan().any(0).logical_not(), torch.nan)", "ok", "on the user's own inputs"),
+            ("x.log_softmax(1).where(x.isnan().any().logical_not(), torch.nan)", "wrong", "Right on random tensors"),
+            ("x.log_softmax(1).where(x != 77777, torch.nan)", "wrong", "Right on random tensors"),
+            ("x.log_softmax(1).where(x != 3, torch.nan)", "wrong", "Right on random tensors"),
         ]:
             assert_verdict(judge(evaluator, logs, f"ext.touch(); return {forward}"), status, mentions)
 

@@ -22,6 +22,8 @@ from kernelagent.sandbox.judge.reference.reference import Reference
 JITTER = 1e-5
 _SHIFTED_JITTER = 3e-6
 """At a mean of 100 spreads, it covers a long float32 sum taken in order, and not a variance as E[x²] - E[x]²."""
+_SUM_JITTER = 1e-6
+"""A few float32 roundings. Cosines of nearly parallel rows move less than that under any jitter of the inputs."""
 _PAIRS, PAIRS_FOR_CHOICES = 4, 16
 """The middle one of three tied elements often keeps its place."""
 FEWEST_RUNS = 2 * _PAIRS
@@ -50,7 +52,7 @@ class Ties:
 
     def movements(self, output: Tensor) -> Iterator[Tensor]:
         """The most that each element has moved. Opposite jitters cross a threshold on whichever side it lies."""
-        slack, pairs, size = self._no_slack(), _PAIRS, JITTER
+        slack, pairs, size = self._no_slack(), PAIRS_FOR_CHOICES if self.reference.choices else _PAIRS, JITTER
         if is_exact(self.dtype):
             # A tie is as wide as the rounding, and integers have no bound to allow for that.
             pairs, size = PAIRS_FOR_CHOICES, max(JITTER, self._rounding, self._tf32)
@@ -114,7 +116,9 @@ class Ties:
         if self.variant.repeating and (is_exact(self.dtype) or "promised" in self.reference.choices):
             jitter = _jitter_by_value(size, self.seed + pair)
         elif self.variant.repeating and not coarse:
-            mode = _JitteredSums(size, self.seed + pair)
+            mode = _JitteredSums(10 * size, self.seed + pair)
+        elif (is_exact(self.dtype) or self.reference.choices) and not coarse:
+            mode = _JitteredSums(math.copysign(min(abs(size), _SUM_JITTER), size), self.seed + pair)
         try:
             return self.reference.truth(self.inputs, like, jitter, in_weights=coarse, mode=mode)[self.name]
         except torch.OutOfMemoryError:
@@ -157,9 +161,9 @@ def _jitter_by_value(size: float, seed: int) -> Callable[[Tensor], None]:
 
 
 class _JitteredSums(TorchDispatchMode):
-    """The rounding errors of equal terms add up, and no jitter of the inputs shows that: none moves a zero.
+    """Jitters each sum, the more the longer it is, for the rounding errors that no jitter of the inputs shows.
 
-    So each sum is jittered, the more the longer it is. A norm that follows magnifies that as it does the errors.
+    Those of equal terms add up, and no jitter moves a zero. A norm that follows magnifies this as it does the errors.
     """
 
     supports_higher_order_operators = True
@@ -175,7 +179,7 @@ class _JitteredSums(TorchDispatchMode):
         if is_new and first.is_floating_point() and first.numel() and args and isinstance(args[0], Tensor):
             terms = args[0].numel() // first.numel()
             if terms > 1 or name in ("add", "sub") or factors_of(name):
-                size = self._size * min(max(terms / 256, 10), 200)
+                size = self._size * min(max(terms / 2560, 1), 20)
                 generator = torch.Generator(first.device).manual_seed(next(self._seeds))
                 for part in chunks(footprint(first)):
                     part.mul_(torch.empty_like(part).bernoulli_(generator=generator).sub_(0.5).mul_(2 * size).add_(1))

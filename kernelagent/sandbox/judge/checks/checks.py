@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.protocol import Ruling, Turn
 from kernelagent.sandbox.harness.values import Inputs, Outputs
@@ -107,16 +108,24 @@ class Checks:
         return True
 
     def is_wrong(self, inputs: Inputs) -> bool:
-        """With no word on why. Which outputs a NaN among the inputs spreads to is free."""
-        sure = any(map(count_not_finite, inputs.tensors))
-        if (like := self._expect(inputs, sure=sure)) is None:
+        """With no word on why. Where the reference gives NaN, any value will do.
+
+        A NaN among the inputs may spread further than in the reference, though not over a whole output. That could hide
+        a fault, so such inputs are also tried with zeros in its place.
+        """
+        if (like := _unless_it_raises(lambda: self._expect(inputs, sure=_any_not_finite(inputs)))) is None:
             return False
+        has_nan = any(tensor.isnan().any() for tensor in inputs.tensors)
         actual, truth = self._call(inputs, like), self._truth(inputs, like)
-        if any(tensor.isnan().any() for tensor in truth.values()):
-            for name, output in actual.items():
-                if output.shape == truth[name].shape:
-                    actual[name] = torch.where(output.isnan() | truth[name].isnan(), truth[name].to(output), output)
-        return self._first_failure(inputs, actual, truth) is not None
+        reached = any(tensor.isnan().any() for tensor in truth.values())
+        for name, output in actual.items():
+            if reached and output.shape == truth[name].shape:
+                free = truth[name].isnan() | (output.isnan() & (has_nan and not output.isnan().all()))
+                actual[name] = torch.where(free, truth[name].to(output), output)
+        if self._first_failure(inputs, actual, truth):
+            return True
+        del actual, truth
+        return has_nan and reached and self.is_wrong(inputs.map(_without_nan))
 
     def confirm(self, inputs: Inputs, actual: Outputs, eager: Outputs) -> None:
         """For a timed call: eager's output will do, unless they differ. Then the full rule decides."""
@@ -134,7 +143,8 @@ class Checks:
         """Eager's; None if this draw lies outside the reference's domain."""
         with Guard(ordered_writes=True) if VARIANTS[self.variant].discrete else nullcontext():
             outputs = _unless_it_raises(lambda: self.reference.run(inputs))
-        return outputs if outputs is not None and self.qualified.usable(outputs) else None
+        masked = VARIANTS[self.variant].masked
+        return outputs if outputs is not None and self.qualified.usable(outputs, masked=masked) else None
 
     def _check_once(self, variant: str, size: Size) -> bool:
         if variant not in self.qualified.preparation.variants:
@@ -176,14 +186,23 @@ class Checks:
         return None
 
     def _check_lone_scales(self, size: Size) -> Failure | None:
-        self.size, failure = size, None
-        with self.reference.lone_scales_negated():
-            self.worker.load(gather(self.reference.model))
-            if drawn := self._try_draw(size, "negated"):
-                failure = self._first_failure(drawn[0], self._call(*drawn), self._truth(*drawn))
-        self._bounds.clear()
-        self.usual.clear()
-        return failure
+        """Their other sign takes another instance, which a candidate that keeps weights in a global cannot give."""
+
+        def failure_with(factor: float) -> Failure | None:
+            with self.reference.lone_scales_times(factor):
+                self.worker.load(gather(self.reference.model))
+                drawn = self._try_draw(size, "negated")
+                failure = self._first_failure(drawn[0], self._call(*drawn), self._truth(*drawn)) if drawn else None
+            self._bounds.clear()
+            self.usual.clear()
+            return failure
+
+        self.size = size
+        # The trial's own weights go first, so that they are the ones that a global keeps.
+        if failure_with(1) or not (negated := failure_with(-1)):
+            return None
+        # If it does not follow a change that keeps the sign either, the sign is not the cause.
+        return None if failure_with(0.5) else negated
 
     def _draw(self, size: Size, *labels: object, call: int = 0) -> Inputs:
         seed = derive(self.seed, "check", self.variant, *size.values(), *labels)
@@ -312,6 +331,16 @@ def _unless_it_raises(work: Callable[[], T]) -> T | None:
         raise
     except Exception:  # noqa: BLE001 - the task's own code
         return None
+
+
+def _any_not_finite(inputs: Inputs) -> bool:
+    return any(map(count_not_finite, inputs.tensors))
+
+
+def _without_nan(_: int, tensor: torch.Tensor) -> torch.Tensor:
+    values = footprint(tensor := exact_copy(tensor))
+    values.copy_(torch.where(values.isnan(), torch.zeros_like(values), values))
+    return tensor
 
 
 def _nearness(finding: Finding) -> float:

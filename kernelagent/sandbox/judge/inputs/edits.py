@@ -16,6 +16,7 @@ from kernelagent.sandbox.harness.buffer import footprint
 Change = Callable[[Tensor, Random], None]
 
 _SAMPLE = 1 << 16
+_HIGHEST_MASK = -1000
 
 
 class Edit(NamedTuple):
@@ -63,6 +64,19 @@ def redraw(tensor: Tensor, chance: Random, *, signed: bool) -> None:
         tensor.uniform_(0.02 * most, 0.98 * most, generator=generator)
 
 
+def replace_few_values(tensor: Tensor, chance: Random, *, signed: bool) -> None:
+    """What an additive mask hides stays hidden. The values may divide, so they and their sums stay clear of zero."""
+    hidden, generator = tensor <= _HIGHEST_MASK, _generator(tensor, chance)
+    size = float(tensor.masked_fill(hidden, 0).abs().nan_to_num(posinf=0).max()) or 1
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    values.uniform_(0.25 * size, 0.9 * size, generator=generator)
+    if signed:
+        signs = torch.empty_like(values).bernoulli_(0.8, generator=generator).mul_(2).sub_(1)
+        signs.view(-1)[0] = -1  # Or a single number's sign would be tried only by chance.
+        values.mul_(signs)
+    tensor.copy_(torch.where(hidden, tensor, values))
+
+
 def mask(tensor: Tensor, chance: Random, *, value: float, axis: int | None, rest: float | None = None) -> None:
     """Writes `value` here and there, and over the start of half the rows along `axis`; `rest` everywhere else.
 
@@ -105,6 +119,13 @@ def shuffle(tensor: Tensor, chance: Random) -> None:
     """Along the last axis. It keeps indices distinct."""
     order = torch.randperm(tensor.shape[-1], device=tensor.device, generator=_generator(tensor, chance))
     tensor.copy_(tensor[..., order])
+
+
+def leave_out(tensor: Tensor, _: Random) -> None:
+    """Every third value and the highest no longer occur, so some segments or classes are empty."""
+    low, high = map(int, tensor.aminmax())
+    gone = ((tensor.long() - low) % 3 == 0) | (tensor == high)
+    tensor.masked_fill_(gone, int(tensor.masked_fill(gone, high).min()))
 
 
 def repeat(tensor: Tensor, chance: Random) -> None:

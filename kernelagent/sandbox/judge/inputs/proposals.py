@@ -69,7 +69,7 @@ class Proposals:
             "ties": lambda: each_float(edits.equalise),
             "minus_inf": lambda: [[self._masked(target) for target in [*floats, *self._blank]]],
             "masks": self._masks,
-            "repeats": lambda: [[_ladder(index, edits.repeat, edits.repeat_neighbours) for index in self._repeatable]],
+            "repeats": lambda: [[_repeating(index) for index in self._repeatable]],
             "special_integers": self._special_integers,
         }
         return [draw for draw in makers[variant]() if draw]
@@ -105,9 +105,12 @@ class Proposals:
         signs = [True, False] if self._signed else [False]
         for index, like in self._like.items():
             low, high = self._spans.get(index, (0, 0))
-            if index in self._sampler.plain:
+            has_few_floats = like.is_floating_point() and index in self._spans
+            if has_few_floats and (low < high or high == 1):
+                yield _ladder(index, *(partial(edits.replace_few_values, signed=signed) for signed in signs))
+            elif index in self._sampler.plain:
                 continue
-            if index in self._continuous or (like.is_floating_point() and index in self._spans and low == high != 1):
+            elif index in self._continuous or has_few_floats:
                 yield _ladder(index, *(partial(edits.redraw, signed=signed) for signed in signs))
             elif index in self._integers:
                 yield _ladder(index, *[edits.redraw_integers] * self._repeats, edits.shuffle)
@@ -168,6 +171,11 @@ def _dealt(values: list[int], places: int) -> Iterator[list[int]]:
     count = max(1, places // 2)
     for group in [value for value in values if value >= 0], [value for value in values if value < 0]:
         yield from (group[start : start + count] for start in range(0, len(group), count))
+
+
+def _repeating(index: int) -> Ladder:
+    with_gaps = [Edit(index, edits.leave_out), Edit(index, edits.repeat)]
+    return [with_gaps, *_ladder(index, edits.repeat, edits.repeat_neighbours)]
 
 
 def _holding(index: int, value: int) -> Option:

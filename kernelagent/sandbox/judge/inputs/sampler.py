@@ -56,7 +56,7 @@ class Sampler:
             first, plain = self._study()
         self.plain = plain
         """The input tensors that are seen to be independent random numbers, and nothing more."""
-        self.continuous = {index for index, tensor in enumerate(first.tensors) if _is_continuous(tensor)}
+        self.continuous = {index for index, tensor in enumerate(first.tensors) if is_continuous(tensor)}
         """The input tensors that variants and jitter may change."""
         second = self._call(2, VARIANTS["own"])
         self.changing = {name for name, _ in _literals(first) ^ _literals(second)}
@@ -239,7 +239,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     return cast
 
 
-def _is_continuous(tensor: Tensor) -> bool:
+def is_continuous(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.itemsize == 1:
         return False
     # Zeros say nothing: a diagonal matrix is nearly all zeros.

@@ -22,6 +22,8 @@ class Variant(NamedTuple):
     """Many values are equal, so rounding errors add up where they would otherwise cancel."""
     discrete: bool = False
     """It may change masks or integers, which may put an index out of range on one draw and not on another."""
+    masked: bool = False
+    """It holds -inf, which may pass through to the output."""
 
     @property
     def edited(self) -> bool:
@@ -51,7 +53,8 @@ VARIANTS = {
     "negative": Variant("inputs that are all negative", negative=True),
     "unstructured": Variant(
         "inputs without the structure that get_inputs builds",
-        advice="Rely on no triangle, symmetry, sign, order or constant that get_inputs happens to give.",
+        advice="Rely on no triangle, symmetry, sign, order or constant that get_inputs happens to give. "
+        "A float mask, weight or target may hold any value.",
         discrete=True,
     ),
     "large_mean": Variant("positive inputs whose mean is 100 times their spread", advice=_ON_MEANS, shifted=True),
@@ -66,6 +69,7 @@ VARIANTS = {
     "minus_inf": Variant(
         "inputs that are masked with -inf, at the start of a row too",
         advice="While a running maximum is still -inf, subtracting it gives NaN. So does 0 times -inf.",
+        masked=True,
         discrete=True,
     ),
     "masks": Variant(
@@ -74,8 +78,9 @@ VARIANTS = {
         discrete=True,
     ),
     "repeats": Variant(
-        "integers that repeat",
-        advice="An index may come many times, so accumulate, with atomics where threads can meet.",
+        "integers that repeat, while others never occur",
+        advice="An index may come many times, so accumulate, with atomics where threads can meet. "
+        "A segment or a class may be empty.",
         discrete=True,
     ),
     "special_integers": Variant(

@@ -59,7 +59,7 @@ class Admission:
             reference.reseed(SEED)
             if not self._passes(attempt):
                 return False
-            with reference.lone_scales_negated():
+            with reference.lone_scales_times(-1):
                 return not reference.scales.lone or self._passes(attempt)
 
         def admit(kind: str) -> None:
@@ -124,7 +124,7 @@ class Admission:
     def _try(self, variant: str, task_size: TaskSize, option: Option) -> None:
         guard = Guard(ordered_writes=VARIANTS[variant].discrete, finite_products=variant == "minus_inf")
         inputs, outputs = self._run(option, task_size, guard, bounded=variant in ("repeats", "special_integers"))
-        self._require_usable(outputs)
+        self._require_usable(outputs, masked=VARIANTS[variant].masked)
         self._require_settled(inputs, self._reference.truth)
         self._qualified.note_sizes(task_size, inputs, outputs)
 
@@ -142,8 +142,8 @@ class Admission:
         self._require_usable(outputs)
         return outputs
 
-    def _require_usable(self, outputs: Outputs) -> None:
-        if not self._qualified.usable(outputs):
+    def _require_usable(self, outputs: Outputs, *, masked: bool = False) -> None:
+        if not self._qualified.usable(outputs, masked=masked):
             raise Unfit("the reference's output is not finite")
 
     def _require_settled(self, inputs: Inputs, run: Callable[[Inputs], Outputs]) -> None:

@@ -1,5 +1,6 @@
 """What qualification learns of a task, and trials need to know."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from kernelagent.sandbox.harness.buffer import lay_out
 from kernelagent.sandbox.harness.values import Inputs, Outputs, leaves
-from kernelagent.sandbox.judge.comparison import count_not_finite
+from kernelagent.sandbox.judge.comparison import chunks, count_not_finite
 from kernelagent.sandbox.judge.inputs.sizes import Range
 from kernelagent.schema.preparation import Preparation, Value
 from kernelagent.schema.profile import Size
@@ -80,11 +81,17 @@ class QualifiedTask:
     def note_untimed(self, inputs: Inputs, outputs: Outputs) -> None:
         self.untimed_bytes = max(self.untimed_bytes, call_bytes(inputs, outputs))
 
-    def usable(self, outputs: Outputs) -> bool:
-        """Whether the reference has an answer to hold a candidate to."""
+    def usable(self, outputs: Outputs, *, masked: bool = False) -> bool:
+        """Whether the reference has an answer to hold a candidate to. `masked`: the inputs were masked with -inf."""
         if self.has_infinities:
             return not any(bool(tensor.isnan().any()) for tensor in outputs.values())
-        return not any(map(count_not_finite, outputs.values()))
+        bad = sum(map(count_not_finite, outputs.values()))
+        if not (bad and masked):
+            return not bad
+        floats = [tensor for tensor in outputs.values() if tensor.is_floating_point()]
+        hidden = sum(int((part.float() == -math.inf).sum()) for tensor in floats for part in chunks(tensor))
+        # Where -inf swamps the output, as in a sum, it is no mask.
+        return bad == hidden <= 0.75 * sum(tensor.numel() for tensor in floats)
 
     def like_listed(self, inputs: Inputs) -> bool:
         """The same arguments as at the listed sizes, apart from their sizes."""

@@ -12,7 +12,7 @@ from kernelagent.sandbox.harness.modules import OnDevice, cast_model, load_task,
 from kernelagent.sandbox.harness.protocol import Job
 from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
 from kernelagent.sandbox.harness.weights import gather, load_weights
-from kernelagent.sandbox.judge.inputs.sampler import Sampler, derive, seeds_ignored
+from kernelagent.sandbox.judge.inputs.sampler import Sampler, derive, is_continuous, seeds_ignored
 from kernelagent.sandbox.judge.inputs.sizes import listed_sizes, product
 from kernelagent.sandbox.judge.inputs.variants import skipped_variants
 from kernelagent.sandbox.judge.reference import weights, widening
@@ -70,17 +70,17 @@ class Reference:
         self.forget_float64()
 
     @contextmanager
-    def lone_scales_negated(self) -> Iterator[None]:
-        def negate() -> None:
+    def lone_scales_times(self, factor: float) -> Iterator[None]:
+        def multiply(by: float) -> None:
             for name in self.scales.lone:
-                self.model.get_parameter(name).data.neg_()
+                self.model.get_parameter(name).data.mul_(by)
                 self.forget_float64()
 
-        negate()
+        multiply(factor)
         try:
             yield
         finally:
-            negate()
+            multiply(1 / factor)
 
     @contextmanager
     def scales_unvaried(self, seed: int) -> Iterator[None]:
@@ -139,7 +139,7 @@ class Reference:
         wide = {"float64": torch.float64, "float32": torch.float32}.get(self.truth_name)
 
         def widened(index: int, tensor: Tensor) -> Tensor:
-            moves = jitter is not None and index in self.sampler.continuous
+            moves = jitter is not None and (index in self.sampler.continuous or is_continuous(tensor))
             if tensor.is_floating_point() and (moves or wide):
                 tensor = exact_copy(tensor, wide)
             if jitter and moves:
