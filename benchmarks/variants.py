@@ -39,7 +39,7 @@ class DirectChecks(Checks):
     """Calls the candidate in this process, and keeps every fault."""
 
     def __init__(self, qualification: Qualification, candidate: Callable, seed: int) -> None:
-        nobody = SimpleNamespace(load=lambda _: [], renew=lambda: None)
+        nobody = SimpleNamespace(load=lambda *_: [], rearrange=lambda _: None, renew=lambda: None)
         super().__init__(qualification.reference, qualification.qualified, qualification.hardware, None, nobody, seed)
         self.candidate, self.faults = candidate, {}
 

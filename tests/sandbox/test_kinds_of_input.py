@@ -152,7 +152,10 @@ CASES = {
         ROWS,
         "(x * self.scale).amax(1)",
         "(x * globals().setdefault('KEPT', self.scale.item())).amax(1)",  # Right, though no drop-in.
-        {"x.amax(1) * self.scale": "negative or zero"},
+        {
+            "x.amax(1) * self.scale": "negative or zero",
+            "x.amax(1) * globals().setdefault('KEPT', self.scale)": "negative",
+        },
         init="self.scale = nn.Parameter(torch.tensor(2.0))",
     ),
 }

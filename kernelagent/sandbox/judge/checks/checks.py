@@ -10,7 +10,7 @@ import torch
 
 from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.hardware import Hardware
-from kernelagent.sandbox.harness.protocol import Ruling, Turn
+from kernelagent.sandbox.harness.protocol import Loading, Ruling, Turn
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.harness.weights import State, gather
 from kernelagent.sandbox.judge.accuracy.domain import Guard
@@ -186,23 +186,31 @@ class Checks:
         return None
 
     def _check_lone_scales(self, size: Size) -> Failure | None:
-        """Their other sign takes another instance, which a candidate that keeps weights in a global cannot give."""
-
-        def failure_with(factor: float) -> Failure | None:
-            with self.reference.lone_scales_times(factor):
-                self.worker.load(gather(self.reference.model))
-                drawn = self._try_draw(size, "negated")
-                failure = self._first_failure(drawn[0], self._call(*drawn), self._truth(*drawn)) if drawn else None
-            self._bounds.clear()
-            self.usual.clear()
-            return failure
-
+        """Their other sign goes to a second instance, or to the first if the candidate keeps that one's in a global."""
         self.size = size
         # The trial's own weights go first, so that they are the ones that a global keeps.
-        if failure_with(1) or not (negated := failure_with(-1)):
+        if self._failure_with_lone_scales(size, 1, "new"):
             return None
-        # If it does not follow a change that keeps the sign either, the sign is not the cause.
-        return None if failure_with(0.5) else negated
+        how: Loading
+        for how in ("beside", "in_place"):
+            negated = self._failure_with_lone_scales(size, -1, how)
+            # If it does not follow a change that keeps the sign either, the sign is not the cause.
+            if not negated or not self._failure_with_lone_scales(size, 0.5, how):
+                return negated
+        return None
+
+    def _failure_with_lone_scales(self, size: Size, factor: float, how: Loading) -> Failure | None:
+        with self.reference.lone_scales_times(factor):
+            self.worker.load(gather(self.reference.model), how)
+            drawn = self._try_draw(size, "negated")
+            failure = self._first_failure(drawn[0], self._call(*drawn), self._truth(*drawn)) if drawn else None
+        if how == "beside":
+            self.worker.rearrange("drop_second")
+        elif how == "in_place":
+            self.worker.load(gather(self.reference.model), how)
+        self._bounds.clear()
+        self.usual.clear()
+        return failure
 
     def _draw(self, size: Size, *labels: object, call: int = 0) -> Inputs:
         seed = derive(self.seed, "check", self.variant, *size.values(), *labels)
