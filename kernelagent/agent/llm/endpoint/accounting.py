@@ -5,13 +5,13 @@ from urllib.parse import urlsplit
 import genai_prices
 
 from kernelagent.agent.llm.endpoint.output_limit import HIGHEST
+from kernelagent.agent.llm.endpoint.quirks import HOSTS_THAT_REPORT_COST
 from kernelagent.agent.llm.endpoint.settings import Connection
 from kernelagent.agent.llm.endpoint.transcript import Counts, Transcript
 from kernelagent.runs.exchange import Request, Usage, public_url
 
 # On the low side for code, so that a request which would fit is never held back.
 _CHARACTERS_PER_TOKEN = 4
-_HOSTS_THAT_REPORT_COST = ("openrouter.ai",)
 _BATCH_SHARE_OF_PRICE = 0.5
 _USUAL_TOKENS_PER_SECOND = 50
 _SECONDS_FOR_A_RATE = 10
@@ -24,7 +24,7 @@ def estimate_input(request: Request) -> int:
 
 def price_known(connection: Connection) -> bool:
     host = urlsplit(connection.settings.base_url or "").hostname
-    return host in _HOSTS_THAT_REPORT_COST or _cost(connection, Counts(input=1, output=1)) is not None
+    return host in HOSTS_THAT_REPORT_COST or _cost(connection, Counts(input=1, output=1)) is not None
 
 
 def usage_of(connection: Connection, request: Request, tries: list[Transcript]) -> Usage:

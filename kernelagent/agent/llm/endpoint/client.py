@@ -8,12 +8,13 @@ from typing import Any, Self
 
 from kernelagent.agent.llm.endpoint import accounting, context
 from kernelagent.agent.llm.endpoint.crowding import Crowding
-from kernelagent.agent.llm.endpoint.dialect import Dialect, describe_change
+from kernelagent.agent.llm.endpoint.dialect import Dialect
 from kernelagent.agent.llm.endpoint.failures import Failure, lasting_error
 from kernelagent.agent.llm.endpoint.output_limit import OutputLimit
+from kernelagent.agent.llm.endpoint.quirks import BLOCKED
 from kernelagent.agent.llm.endpoint.retries import DELAYS, Retries
 from kernelagent.agent.llm.endpoint.settings import Connection
-from kernelagent.agent.llm.endpoint.transcript import BLOCKED, Transcript
+from kernelagent.agent.llm.endpoint.transcript import Transcript
 from kernelagent.agent.llm.endpoint.transport import Transport
 from kernelagent.agent.llm.interface import ContextOverflow, OutOfTime, note_spent
 from kernelagent.errors import EndpointError, KernelAgentError
@@ -119,18 +120,17 @@ class Endpoint:
         for note in self._dialect.notes:
             self._tell_once(note)
         while True:
-            dialect = self._dialect
-            body = dialect.body(settings.model_copy(update={"max_tokens": limit}), request.messages)
+            dialect, asked = self._dialect, settings.model_copy(update={"max_tokens": limit})
             try:
-                await self._try(request, body, tries)
+                await self._try(request, dialect.body(asked, request.messages), tries)
                 break
             except Failure as failure:
                 if failure.is_blocked:
                     tries[-1].finish = BLOCKED
                     return self._reply(request, tries, [f"A request was blocked. {self._describe(failure)}"])
-                if objection := dialect.objection(failure, body):
-                    self._dialect = self._dialect.without(objection)
-                    self._tell_once(describe_change(objection))
+                if quirk := dialect.shown_by(failure, asked, request.messages):
+                    self._dialect = self._dialect.plus(quirk)
+                    self._tell_once(quirk.told)
                 elif limit and is_ours and (failure.is_too_large or failure.status in (400, 402, 422)):
                     limit = self._output_limit.lowered(limit, failure)
                 elif limit and failure.is_overflow:

@@ -8,51 +8,50 @@ import json
 from collections.abc import AsyncIterator
 from typing import Any
 
+import httpx2
+
 from kernelagent.agent.llm.endpoint.failures import Failure, from_body
 
 MAX_EVENT_BYTES = 16 << 20
 
 
-async def read_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[str, Any]]:
-    """Each server-sent event; or, if the body holds none, the body as one event."""
-    other = bytearray()
-    streamed = False
-    async for line in _lines(chunks):
-        if line.startswith(b"data:"):
-            streamed = True
-            data = line[5:].strip()
-            if data == b"[DONE]":
-                return
-            if data:
-                yield _event(data)
-        elif not line.startswith((b":", b"event:", b"id:", b"retry:")):
-            other += line.strip()
-            _check_size(other)
-    if other.startswith(b"<") and not streamed:
+async def read_events(response: httpx2.Response) -> AsyncIterator[dict[str, Any]]:
+    """Each server-sent event; or a body of JSON as one event. Servers mislabel both, so the first byte decides."""
+    chunks, start = response.aiter_bytes(), b""
+    while not start and (chunk := await anext(chunks, None)) is not None:
+        start = chunk.lstrip()
+    if start.startswith(b"<"):
         raise from_body("<")
-    if other:
-        yield _event(bytes(other))
+    if start.startswith((b"{", b"[")):
+        yield _event(await _whole(start, chunks))
+        return
+
+    async def stream() -> AsyncIterator[bytes]:
+        yield start
+        async for chunk in chunks:
+            yield chunk
+        yield b"\n\n"  # Ends a last event that the server left open.
+
+    labelled = httpx2.Response(
+        200, headers={"content-type": "text/event-stream"}, content=stream(), request=response.request
+    )
+    async for event in httpx2.EventSource(labelled, MAX_EVENT_BYTES):
+        if (data := event.data.strip()) == "[DONE]":
+            return
+        if data:
+            yield _event(data)
 
 
-async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    pending = bytearray()
-    async for chunk in chunks:
-        *ends, rest = chunk.split(b"\n")
-        for end in ends:
-            yield bytes(pending) + end
-            pending.clear()
-        pending += rest
-        _check_size(pending)
-    yield bytes(pending)
+async def _whole(start: bytes, rest: AsyncIterator[bytes]) -> str:
+    body = bytearray(start)
+    async for chunk in rest:
+        body += chunk
+        if len(body) > MAX_EVENT_BYTES:
+            raise Failure(f"more than {MAX_EVENT_BYTES >> 20} MiB in one piece")
+    return body.decode(errors="replace")
 
 
-def _check_size(data: bytearray) -> None:
-    if len(data) > MAX_EVENT_BYTES:
-        raise Failure(f"more than {MAX_EVENT_BYTES >> 20} MiB in one piece")
-
-
-def _event(data: bytes) -> dict[str, Any]:
-    text = data.decode(errors="replace")
+def _event(text: str) -> dict[str, Any]:
     try:
         event = json.loads(text)
     except (ValueError, RecursionError):

@@ -6,30 +6,12 @@ import time
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
+from kernelagent.agent.llm.endpoint import quirks
 from kernelagent.agent.llm.endpoint.settings import Connection
 from kernelagent.errors import EndpointError, KernelAgentError, UsageError
 
-_OVERFLOW = re.compile(
-    r"context[ _](length|window|size|limit)|maximum context|(prompt|input) is too long|too many (input )?tokens"
-    r"|exceeds? the maximum number of tokens|max(imum)?[ _]model[ _]len|maximum prompt length|max_new_tokens. must be",
-    re.IGNORECASE,
-)
-_SHARED_CONTEXT_FULL = re.compile(r"context size has been exceeded", re.I)
-_BLOCKED = re.compile(
-    r"invalid_prompt|content_filter|(bio|cyber)_policy|policy_violation"
-    r"|content management policy|(input|prompt) was flagged",
-    re.I,
-)
-_RATE_LIMITS = ("rate_limit_exceeded", "rate_limit_error", "too_many_requests")
 _DURATION = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|milliseconds?|s|seconds?|m|minutes?|h|hours?)(?![a-z])"
 _ASKS_TO_WAIT = re.compile(rf"(?:try again|retry) (?:in|after) ((?:{_DURATION} ?)+)")
-_NO_CREDIT = re.compile(r"insufficient[ _](quota|balance|credit|funds)|credit balance|billing_hard_limit", re.I)
-_WRONG_KEY = re.compile(
-    r"(invalid|incorrect)[ _-](x-)?api[ _-]key|api[ _]key[ _](not valid|invalid)|valid api key", re.I
-)
-_NO_MODEL = re.compile(
-    r"model_not_found|(unknown|invalid|no such) model|not a valid model|model\b.{0,200}(not exist|not found)", re.I
-)
 
 
 class Failure(Exception):
@@ -45,22 +27,22 @@ class Failure(Exception):
     @property
     def is_overflow(self) -> bool:
         """The request, with the room that it claims for the reply, is more than the context."""
-        return self.status != 429 and not self.is_crowded_out and bool(_OVERFLOW.search(self.message))
+        return self.status != 429 and not self.is_crowded_out and bool(quirks.OVERFLOW.search(self.message))
 
     @property
     def is_crowded_out(self) -> bool:
         """llama.cpp's requests share one context. When it is full they all fail, though each would fit."""
-        return bool(_SHARED_CONTEXT_FULL.search(self.message))
+        return bool(quirks.SHARED_CONTEXT_FULL.search(self.message))
 
     @property
     def is_blocked(self) -> bool:
         """A content filter refused this one request. A filter that is down is an outage."""
-        return self.status in (None, 400, 403) and not self.is_overflow and bool(_BLOCKED.search(self.message))
+        return self.status in (None, 400, 403) and not self.is_overflow and bool(quirks.FILTERED.search(self.message))
 
     @property
     def is_too_large(self) -> bool:
         """For the context, for a proxy, or for the account's tokens per minute."""
-        return self.is_overflow or self.status == 413 or "request too large" in self.message.lower()
+        return self.is_overflow or self.status == 413 or bool(quirks.TOO_LARGE.search(self.message))
 
     @property
     def is_transient(self) -> bool:
@@ -95,7 +77,7 @@ def _status_inside(error: dict[str, Any]) -> int | None:
     code = str(error.get("code"))
     if re.fullmatch(r"[45][0-9][0-9]", code):
         return int(code)
-    if code in _RATE_LIMITS or error.get("type") in _RATE_LIMITS:
+    if code in quirks.RATE_LIMITS or error.get("type") in quirks.RATE_LIMITS:
         return 429
     return 400 if error.get("type") == "invalid_request_error" else None
 
@@ -145,13 +127,13 @@ def _unit(name: str) -> float:
 def lasting_error(failure: Failure, said: str, connection: Connection) -> KernelAgentError | None:
     """The error to stop with if no retry can help. `said` is the failure as the user may see it."""
     status, message, model = failure.status, failure.message, connection.settings.model
-    if status == 402 or _NO_CREDIT.search(message):
+    if status == 402 or quirks.NO_CREDIT.search(message):
         return EndpointError(f"The account is out of credit. {said} Add credit, then resume the run.")
-    if connection.withheld and (status in (401, 403) or _WRONG_KEY.search(message)):
+    if connection.withheld and (status in (401, 403) or quirks.WRONG_KEY.search(message)):
         return UsageError(f"The server wants a key. {said} {connection.withheld}")
-    if status == 401 or _WRONG_KEY.search(message):
+    if status == 401 or quirks.WRONG_KEY.search(message):
         return UsageError(f"The key is missing or was refused. {said} Set OPENAI_API_KEY to a key for this server.")
-    if status not in (429, 503) and _NO_MODEL.search(message):
+    if status not in (429, 503) and quirks.NO_MODEL.search(message):
         return UsageError(f"The server has no model {model!r}. {said} Check --model or KERNELAGENT_MODEL.")
     if status == 403:
         return UsageError(f"Access was denied. {said} Check that OPENAI_API_KEY may use {model!r}.")

@@ -5,12 +5,8 @@ from io import StringIO
 from typing import Any
 
 from kernelagent.agent.llm.endpoint.failures import Failure, from_body
+from kernelagent.agent.llm.endpoint.quirks import FILTERS, LENGTH_LIMITS, SERVER_FAULTS
 from kernelagent.prompts.reply import MAX_REPLY_CHARACTERS
-
-_LENGTH_LIMITS = ("length", "max_tokens", "max_output_tokens", "model_length")
-BLOCKED = "content_filter"
-_FILTERS = (BLOCKED, "refusal", "safety", "prohibited_content", "recitation")
-_SERVER_FAULTS = ("error", "abort", "insufficient_system_resource")
 
 
 @dataclass
@@ -53,11 +49,11 @@ class Transcript:
 
     @property
     def reached_limit(self) -> bool:
-        return self.finish in _LENGTH_LIMITS
+        return self.finish in LENGTH_LIMITS
 
     @property
     def blocked(self) -> bool:
-        return (self.finish or "").startswith(_FILTERS)
+        return (self.finish or "").startswith(FILTERS)
 
     def add(self, event: dict[str, Any]) -> None:
         kind = _string(event.get("type"))
@@ -83,7 +79,7 @@ class Transcript:
             self.reasoning.write(_string(part.get("reasoning_content")) or _string(part.get("reasoning")))
             self.text.write(_text(part.get("content")) or _string(part.get("refusal")))
             finish = _string(choice.get("finish_reason")).lower()
-            if finish in _SERVER_FAULTS:
+            if finish in SERVER_FAULTS:
                 raise Failure(f"the reply broke off ({finish})")
             self.finish = finish or self.finish or ("stop" if "message" in choice and "delta" not in choice else None)
 

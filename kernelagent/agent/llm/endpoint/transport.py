@@ -58,7 +58,7 @@ class Transport:
     async def _send(self, body: dict[str, Any], into: Transcript, on_event: Callable[[], None]) -> None:
         try:
             async with asyncio.timeout(self._deadline), self._open(body) as response:
-                async for event in read_events(response.iter_bytes()):
+                async for event in read_events(response.http_response):
                     into.add(event)
                     into.events += 1
                     on_event()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kernelagent.agent.llm.endpoint.dialect import Dialect
+from kernelagent.agent.llm.endpoint.quirks import NEWER_LIMIT, NO_STREAM
 from kernelagent.runs.exchange import EndpointSettings, Request
 from kernelagent.runs.folder import Folder
 from kernelagent.runs.record import Run
@@ -20,7 +21,7 @@ REPLIES = "replies"
 CUSTOM_ID = re.compile(r"\w{1,40}-[0-9]{3,}-[0-9a-f]{10}", re.ASCII)
 
 # No server is there to object. OpenAI's reasoning models refuse max_tokens, and all its models take the newer name.
-_DIALECT = Dialect(refused=frozenset({"stream", "max_tokens"}))
+_DIALECT = Dialect(frozenset({NO_STREAM, NEWER_LIMIT}))
 
 
 def custom_id(run: Run, request: Request) -> str:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelagent.agent.llm.endpoint.failures import Failure, from_body
-from kernelagent.agent.llm.endpoint.transcript import BLOCKED, Transcript
+from kernelagent.agent.llm.endpoint.quirks import BLOCKED
+from kernelagent.agent.llm.endpoint.transcript import Transcript
 from kernelagent.agent.llm.offline.requests import CUSTOM_ID
 from kernelagent.agent.llm.stored_replies import files_at, open_text, read_reply_file
 from kernelagent.errors import UsageError
