@@ -3,10 +3,10 @@
 import dataclasses
 import enum
 import os
-import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import safetensors.torch
@@ -33,19 +33,16 @@ def require_vacant(paths: list[Path], force: bool) -> None:
 
 def write_all(writers: dict[Path, Writer]) -> None:
     """All are drafted before any takes its place."""
-    drafts = {path: path.with_name(f".capture-{secrets.token_hex(4)}{path.suffix}") for path in writers}
-    try:
+    drafts = {}
+    with ExitStack() as stack:
         for path, write in writers.items():
             with _writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                drafts[path].touch()
+                drafts[path] = Path(stack.enter_context(TemporaryDirectory(dir=path.parent, prefix=".")), path.name)
                 write(drafts[path])
         for path, draft in drafts.items():
             with _writing(path):
                 draft.replace(path)
-    finally:
-        for draft in filter(os.path.lexists, drafts.values()):
-            draft.unlink()
 
 
 def write_inputs(calls: list[Seen], path: Path) -> None:

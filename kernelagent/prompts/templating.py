@@ -1,7 +1,7 @@
 """Puts the sections together into messages, by our templates or the user's. Those come with runs, so are untrusted."""
 
-import codecs
 import itertools
+import json
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -120,7 +120,7 @@ def _read(path: Path) -> str:
     if len(data) > _MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than {_MAX_FILE_BYTES >> 10} KiB, the limit for a template.")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:

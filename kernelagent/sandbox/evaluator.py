@@ -2,9 +2,10 @@
 
 import secrets
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Unpack
 
 from pydantic import BaseModel
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes only this one.
 
 from kernelagent.schema.preparation import Machine, Preparation
 from kernelagent.schema.profile import Trace
@@ -12,6 +13,7 @@ from kernelagent.schema.task import Task
 from kernelagent.schema.verdict import Verdict
 
 Stage = Literal["building", "queued", "checking", "timing", "sanitizing"]
+OnStage = Callable[[Stage], None]
 
 
 class Rival(BaseModel):
@@ -20,6 +22,21 @@ class Rival(BaseModel):
     source: str
     verdict: Verdict
     """It says at which sizes the rival is timed as a replay, and on signed inputs."""
+
+
+class Options(TypedDict, total=False):
+    """How one candidate is judged. Each is off unless it is given."""
+
+    sanitize: bool
+    """Also run a correct candidate under compute-sanitizer, where that is installed."""
+    stock: bool
+    """Build with stock `load_inline`."""
+    quick: bool
+    """End the timing once it is precise enough to rank candidates."""
+    every_size: bool
+    """Also try each value of each size keyword, as far as a minute allows."""
+    rival: Rival | None
+    """The verdict has a match against it, if it runs and there is room for both."""
 
 
 class Evaluator(Protocol):
@@ -54,26 +71,9 @@ class Evaluator(Protocol):
         """The device that measures the task, from `prepare` until `release`."""
 
     def evaluate(
-        self,
-        task: Task,
-        source: str,
-        seed: int,
-        *,
-        sanitize: bool = False,
-        stock: bool = False,
-        quick: bool = False,
-        every_size: bool = False,
-        rival: Rival | None = None,
-        on_stage: Callable[[Stage], None] | None = None,
+        self, task: Task, source: str, seed: int, *, on_stage: OnStage | None = None, **options: Unpack[Options]
     ) -> Verdict:
-        """Builds, checks and times a candidate for a task that qualifies.
-
-        `sanitize` also runs a correct candidate under compute-sanitizer, where that is installed. `stock` builds
-        with stock `load_inline`. `quick` ends the timing once it is precise enough to rank candidates.
-        `every_size` also tries each value of each size keyword, as far as a minute allows.
-        The verdict has a match against the `rival`, if that runs and there is room for both.
-        A `harness_error` has been retried already.
-        """
+        """Builds, checks and times a candidate for a task that qualifies. A `harness_error` was retried already."""
 
     def trace(self, task: Task, source: str | None = None) -> Trace:
         """The kernels of a correct candidate, or else of the best baseline, for a task that qualifies."""

@@ -1,8 +1,8 @@
 """Reads task and candidate files, without running them."""
 
 import ast
-import codecs
 import importlib.util
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -88,9 +88,8 @@ def _spelt_path(node: ast.AST) -> str:
 
 def _read_data(path: Path) -> str:
     data = _read_bytes(path)
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise UsageError(f"Cannot decode {path}: {error}. Save it as UTF-8.") from None
 

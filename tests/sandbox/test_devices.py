@@ -85,7 +85,7 @@ def test_the_warm_interpreter_does_not_start_cuda_for_a_mig_slice(tmp_path, monk
     )
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
     with Warm("MIG-a") as warm, warm.spawn("asks:serve", Policy(gpu=True)) as child:
-        assert child.ending().endswith("MIG-a started: False")
+        assert child.ending().output.endswith("MIG-a started: False")
 
 
 @pytest.mark.parametrize("memory", [NOT_SUPPORTED, 0])

@@ -5,7 +5,6 @@ import hashlib
 import logging
 import os
 import platform
-import re
 import shutil
 import stat
 import sys
@@ -135,8 +134,7 @@ def _ask(child: Child, job: Job | HeaderJob, limit: float) -> Compiled | BuildFa
         return BuildFailure(status="timeout", message=f"The build ran past its limit of {limit:g} s.")
     except ChannelClosed:
         ending = child.ending()
-    # The sandbox's limits are worded "used more than", "wrote more than" and so on.
-    if re.match(r"\w+ more than ", ending):
+    if ending.over_limit:
         return BuildFailure(message=f"The compiler {ending}")
     raise MachineError(f"A compiler {ending}")
 

@@ -1,13 +1,14 @@
 """A folder of finished files, bounded in size. An entry appears by one rename, so a kill leaves no half of one."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from filelock import FileLock
 
 RECENT = 900
 """Seconds for which a used entry is spared, since whoever looked it up may be about to read it."""
@@ -42,14 +43,10 @@ class Cache:
                     raise
         self._evict()
 
-    @contextlib.contextmanager
-    def lock(self, key: str) -> Iterator[None]:
+    def lock(self, key: str) -> FileLock:
         """Spares other threads and processes the same work. The kernel frees the lock of a killed process."""
-        self.folder.mkdir(parents=True, exist_ok=True)
         # Keys share locks by their first characters, which bounds the number of lock files.
-        with (self.folder / f".lock-{key[:3]}").open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            yield
+        return FileLock(self.folder / f".lock-{key[:3]}")
 
     def _evict(self) -> None:
         total = 0

@@ -1,9 +1,12 @@
 """The extensions of one candidate, built off the device's lease and handed to its workers."""
 
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built, Method
@@ -14,6 +17,16 @@ from kernelagent.sandbox.isolation.processes.warm import Warm
 
 MAX_BUILDS = 32
 _PROBE_SECONDS = 10
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def side_by_side(work: Callable[[T], R], items: list[T]) -> list[R]:
+    pool = ThreadPoolExecutor(len(items))
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False)  # An interrupt must not wait for a compiler.
 
 
 class CandidateBuilds:
@@ -41,12 +54,8 @@ class CandidateBuilds:
         new = {key: request for key, request in requests.items() if key not in self._results}
         if not new or len(self._results) + len(new) > MAX_BUILDS:
             return False
-        pool = ThreadPoolExecutor(len(new))
-        try:
-            results = pool.map(lambda request: self._builder.build(request, stock=self._stock), new.values())
-            self._results |= zip(new, results, strict=True)
-        finally:
-            pool.shutdown(wait=False)  # An interrupt must not wait for a compiler.
+        results = side_by_side(partial(self._builder.build, stock=self._stock), list(new.values()))
+        self._results |= zip(new, results, strict=True)
         self.requests += new.values()
         return True
 

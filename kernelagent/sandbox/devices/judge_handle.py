@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 
 from kernelagent.errors import MachineError
-from kernelagent.sandbox.evaluator import Stage
+from kernelagent.sandbox.evaluator import OnStage
 from kernelagent.sandbox.harness.protocol import (
     Autotune,
     Begin,
@@ -103,7 +103,7 @@ class JudgeHandle:
                 if outcome:
                     return outcome
 
-    def rule(self, workers: list[Child], order: Judge, on_stage: Callable[[Stage], None]) -> Ruling | NeedsBuild:
+    def rule(self, workers: list[Child], order: Judge, on_stage: OnStage) -> Ruling | NeedsBuild:
         """`workers` are the candidate's, and then any rival's."""
         if not self._alive:
             was_autotuned = self.prepared and self.prepared.preparation.autotuned
@@ -168,7 +168,7 @@ class JudgeHandle:
 
     def _ending(self, child: Child) -> str:
         """Without its last output, if that could show the user's tensors."""
-        return child.ending().partition(" Its last output")[0] if self._private else child.ending()
+        return child.ending().cause if self._private else str(child.ending())
 
     def _await_preparation(
         self, child: Child, request: Prepare | Autotune, set_lease: Callable[[bool], None] = lambda _: None
@@ -190,13 +190,14 @@ class JudgeHandle:
                     step = message.step
         except TimeoutError:
             cause = f"ran for more than {limit:g} s; raise --timeout if it needs that long"
+            over_limit = True
         except ChannelClosed:
-            cause = self._ending(child)
+            cause, over_limit = self._ending(child), child.ending().over_limit
         self._warm.require_open()
         self._require_unreleased()
         if step is None or step in self._lost or len(self._lost) > 24:
             return Prepared(preparation=Preparation(refusal=f"The process that ran {self.job.task.filename} {cause}"))
-        self._lost[step] = "it takes the reference's process down" if "more than" not in cause else f"it {cause}"
+        self._lost[step] = f"it {cause}" if over_limit else "it takes the reference's process down"
         return None
 
 

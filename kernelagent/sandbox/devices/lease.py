@@ -1,12 +1,13 @@
 """One measurement at a time on each device, across all kernelagent processes on the machine."""
 
-import fcntl
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from kernelagent.errors import MachineError
 
@@ -33,12 +34,12 @@ def lease(device: str, closed: threading.Event) -> Iterator[None]:
 
 @contextmanager
 def _locked(path: Path, closed: threading.Event) -> Iterator[None]:
-    fd = _open(path)
+    lock = FileLock(path, mode=0o666)  # NFS grants an exclusive lock only to a user who may write the file.
+    _wait_for(lambda: _try_lock(lock), closed)
     try:
-        _wait_for(lambda: _try_lock(fd, path), closed)
         yield
     finally:
-        os.close(fd)
+        lock.release()
 
 
 def _wait_for(taken: Callable[[], bool], closed: threading.Event) -> None:
@@ -47,28 +48,13 @@ def _wait_for(taken: Callable[[], bool], closed: threading.Event) -> None:
             raise MachineError("The evaluator was closed.")
 
 
-def _try_lock(fd: int, path: Path) -> bool:
+def _try_lock(lock: FileLock) -> bool:
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        lock.acquire(blocking=False)
+    except Timeout:
         return False
     except OSError as error:
         raise MachineError(
-            f"Cannot lock {path}: {error.strerror}. Set KERNELAGENT_LOCKS to a folder on a local disk."
+            f"Cannot lock {lock.lock_file}: {error.strerror}. Set KERNELAGENT_LOCKS to a folder on a local disk."
         ) from None
     return True
-
-
-def _open(path: Path) -> int:
-    """For writing, without which NFS grants no exclusive lock."""
-    try:
-        with suppress(FileExistsError):
-            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-            os.fchmod(fd, 0o666)
-            return fd
-        # Without O_CREAT, which /tmp refuses on another user's file. One that may only be read still locks locally.
-        return os.open(path, os.O_NOFOLLOW | (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY))
-    except OSError as error:
-        raise MachineError(
-            f"Cannot open the device lock {path}: {error.strerror}. Set KERNELAGENT_LOCKS to a folder that exists."
-        ) from None

@@ -2,22 +2,20 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Self, Unpack
 
 from kernelagent.errors import MachineError, TaskError
 from kernelagent.sandbox.build.builder import Builder
-from kernelagent.sandbox.devices import gpus as devices
-from kernelagent.sandbox.devices import known_good, sanitizer, user_paths
-from kernelagent.sandbox.devices.candidate_builds import MAX_BUILDS, CandidateBuilds
+from kernelagent.sandbox.devices import gpus, known_good, sanitizer, user_paths
+from kernelagent.sandbox.devices.candidate_builds import MAX_BUILDS, CandidateBuilds, side_by_side
 from kernelagent.sandbox.devices.judge_handle import JudgeHandle
 from kernelagent.sandbox.devices.lease import lease
 from kernelagent.sandbox.devices.tools import Tools
 from kernelagent.sandbox.devices.tracer import Tracer, start_tracer, trace_baseline
-from kernelagent.sandbox.evaluator import Rival, Stage
+from kernelagent.sandbox.evaluator import OnStage, Options
 from kernelagent.sandbox.harness.protocol import Assignment, Failed, Job, Judge, Kind, NeedsBuild, Ruling
 from kernelagent.sandbox.isolation.confinement import layers
 from kernelagent.sandbox.isolation.confinement.cgroups import host_cores
@@ -32,8 +30,6 @@ from kernelagent.schema.settings import JudgeSettings, UserData, cache_folder
 from kernelagent.schema.task import Task
 from kernelagent.schema.verdict import Verdict
 from kernelagent.tasks.files import MAX_SOURCE_BYTES
-
-OnStage = Callable[[Stage], None]
 
 # An idle judge: its process takes about 0.5 GiB and so does its CUDA context. The rest is an allowance for weights.
 _JUDGE_HOST_BYTES = GIB
@@ -53,7 +49,7 @@ class LocalEvaluator:
         """`sharing` is how many evaluators, this one included, divide the host's memory and cores."""
         self._sharing, self._data = sharing, user_paths.located(data or UserData())
         layers.require_all(confined=confined)
-        self._settings, self._gpu = settings, devices.choose(device)
+        self._settings, self._gpu = settings, gpus.choose(device)
         self._kind: Kind = "cuda" if self._gpu else "cpu"
         self._warm = Warm(self._gpu.uuid if self._gpu else None, confined=confined)
         self._builder = Builder(self._warm, self._gpu.capability if self._gpu else None, cache_folder())
@@ -124,12 +120,7 @@ class LocalEvaluator:
         if wait:
             self._autotune(judge)
             return self.prepare(task)
-
-        def work() -> None:
-            with suppress(MachineError):  # The next call meets it too.
-                self._autotune(judge)
-
-        threading.Thread(target=work, daemon=True).start()
+        _in_background(partial(self._autotune, judge))
         return preparation
 
     def _autotune(self, judge: JudgeHandle) -> None:
@@ -137,28 +128,8 @@ class LocalEvaluator:
             if judge.prepared and not (judge.prepared.preparation.autotuned or judge.prepared.preparation.refusal):
                 judge.prepared = judge.autotune(self._lease)
 
-    def _warm_up(self) -> None:
-        """Starts on the precompiled headers, if they are missing. A build waits for them, and meets any failure."""
-
-        def work() -> None:
-            with suppress(MachineError):
-                self._builder.warm_up()
-
-        self._builder.toolchain.require(cuda=self._kind == "cuda")
-        threading.Thread(target=work, daemon=True).start()
-
     def evaluate(
-        self,
-        task: Task,
-        source: str,
-        seed: int,
-        *,
-        sanitize: bool = False,
-        stock: bool = False,
-        quick: bool = False,
-        every_size: bool = False,
-        rival: Rival | None = None,
-        on_stage: OnStage | None = None,
+        self, task: Task, source: str, seed: int, *, on_stage: OnStage | None = None, **options: Unpack[Options]
     ) -> Verdict:
         if len(source.encode(errors="replace")) > MAX_SOURCE_BYTES:
             return Verdict(status="rejected", message=f"The file is larger than {MAX_SOURCE_BYTES >> 20} MiB.")
@@ -166,8 +137,10 @@ class LocalEvaluator:
             raise TaskError(refusal)
         judge, on_stage = self._judge(task), on_stage or (lambda _: None)
         on_stage("building")
-        rival = rival if judge.prepared and judge.prepared.has_room_for_a_rival else None
-        builds, *rivals = self._build_all(judge, [source, *([rival.source] if rival else [])], stock=stock)
+        rival = options.get("rival") if judge.prepared and judge.prepared.has_room_for_a_rival else None
+        build = partial(self._build, judge, stock=options.get("stock", False))
+        builds, *rivals = side_by_side(build, [source, rival.source] if rival else [source])
+        quick, every_size = options.get("quick", False), options.get("every_size", False)
         order = Judge(seed=seed, quick=quick, every_size=every_size, rival=rival.verdict if rival else None)
         ruling = self._rule(judge, [builds, *rivals], order, on_stage)
         if ruling.doubtful or ruling.verdict.status == "harness_error":
@@ -175,7 +148,7 @@ class LocalEvaluator:
             if ruling.verdict.status != "rejected":  # The rival may have taken the room.
                 order.rival, rivals = None, []
             ruling = self._rule(judge, [builds, *rivals], order, on_stage)
-        if self._gpu and sanitizer.is_wanted(ruling.verdict, sanitize):
+        if self._gpu and sanitizer.is_wanted(ruling.verdict, options.get("sanitize", False)):
             on_stage("sanitizing")
             ruling.verdict = sanitizer.examine(self._tools(judge), self._builder.toolchain.sanitizer, builds, ruling)
         self._warm.require_open()
@@ -215,13 +188,6 @@ class LocalEvaluator:
         builds = CandidateBuilds(self._builder, judge.job, source.encode(errors="replace").decode(), stock=stock)
         builds.probe(self._warm, self._policy(judge, gpu=False))
         return builds
-
-    def _build_all(self, judge: JudgeHandle, sources: list[str], *, stock: bool) -> list[CandidateBuilds]:
-        pool = ThreadPoolExecutor(len(sources))
-        try:
-            return list(pool.map(lambda source: self._build(judge, source, stock=stock), sources))
-        finally:
-            pool.shutdown(wait=False)  # An interrupt must not wait for a compiler.
 
     def _rule(self, judge: JudgeHandle, builds: list[CandidateBuilds], order: Judge, on_stage: OnStage) -> Ruling:
         """Holds a trial; and another after each build that the candidate asks for, and each experiment that ends it."""
@@ -267,7 +233,8 @@ class LocalEvaluator:
     def _judge(self, task: Task) -> JudgeHandle:
         with self._lock:
             if not self._judges:
-                self._warm_up()
+                self._builder.toolchain.require(cuda=self._kind == "cuda")
+                _in_background(self._builder.warm_up)
             if task.digest not in self._judges:
                 self._warm.expect(task)
                 settings, data = self._settings, self._data
@@ -294,10 +261,20 @@ class LocalEvaluator:
         return lease(self._gpu.uuid if self._gpu else "cpu", self._closed)
 
     def _busy_notes(self) -> list[str]:
-        return [note] if self._gpu and (note := devices.busy_note(self._gpu)) else []
+        return [note] if self._gpu and (note := gpus.busy_note(self._gpu)) else []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    """The next call that needs the work waits for it, and meets any failure again."""
+
+    def quietly() -> None:
+        with suppress(MachineError):
+            work()
+
+    threading.Thread(target=quietly, daemon=True).start()

@@ -4,10 +4,10 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import TypeVar
+from typing import TypeVar, Unpack
 
 from kernelagent.errors import MachineError
-from kernelagent.sandbox.evaluator import Evaluator, Rival, Stage
+from kernelagent.sandbox.evaluator import Evaluator, OnStage, Options
 from kernelagent.schema.preparation import Machine, Preparation
 from kernelagent.schema.profile import Trace
 from kernelagent.schema.task import Task
@@ -61,30 +61,10 @@ class Pool:
         return self._pin(task).machine
 
     def evaluate(
-        self,
-        task: Task,
-        source: str,
-        seed: int,
-        *,
-        sanitize: bool = False,
-        stock: bool = False,
-        quick: bool = False,
-        every_size: bool = False,
-        rival: Rival | None = None,
-        on_stage: Callable[[Stage], None] | None = None,
+        self, task: Task, source: str, seed: int, *, on_stage: OnStage | None = None, **options: Unpack[Options]
     ) -> Verdict:
         def work(member: Evaluator) -> Verdict:
-            verdict = member.evaluate(
-                task,
-                source,
-                seed,
-                sanitize=sanitize,
-                stock=stock,
-                quick=quick,
-                every_size=every_size,
-                rival=rival,
-                on_stage=on_stage,
-            )
+            verdict = member.evaluate(task, source, seed, on_stage=on_stage, **options)
             if not (first := self._prepared_on.setdefault(task.digest, member.machine)).is_like(member.machine):
                 verdict.notes.append(_moved_note(first, member.machine))
             return verdict

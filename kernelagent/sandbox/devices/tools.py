@@ -1,4 +1,4 @@
-"""Runs one call of a candidate under one of NVIDIA's tools. worker/solo.py is the other end."""
+"""Runs one call of a candidate under one of NVIDIA's tools. profiling/under_tool.py is the other end."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

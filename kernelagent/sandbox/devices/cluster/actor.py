@@ -34,6 +34,7 @@ def code_digest() -> str | None:
     if package.__file__ is None:  # Only a folder of that name.
         return None
     home, digest = Path(package.__file__).parent, hashlib.sha256()
-    for path in sorted([*home.glob("sandbox/**/*.py"), *home.glob("sandbox/**/*.h"), *home.glob("tasks/task.py")]):
+    patterns = ("sandbox/**/*.py", "sandbox/**/*.h", "schema/*.py", "tasks/files.py")
+    for path in sorted(path for pattern in patterns for path in home.glob(pattern)):
         digest.update(f"{path.relative_to(home)}\0".encode() + path.read_bytes())
     return digest.hexdigest()[:12]

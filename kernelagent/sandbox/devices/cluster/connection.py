@@ -4,21 +4,18 @@ import importlib.util
 import os
 import re
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
-from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
-from typing import NoReturn
 
 from kernelagent.errors import MachineError, TaskError, UsageError
 from kernelagent.sandbox.devices.cluster.messages import Answer, Call, Connected, Failure, Join, Joined, Member
 from kernelagent.sandbox.devices.pool import MemberLost
-from kernelagent.sandbox.evaluator import Stage
+from kernelagent.sandbox.evaluator import OnStage
 from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
+from kernelagent.sandbox.isolation.processes.interpreter import start_interpreter
 
+_RELAY = "kernelagent.sandbox.devices.cluster.relay"
 _KNOCK_SECONDS = 10
 _CONNECT_SECONDS = 45
 _INHERITED = ["PATH", "LD_LIBRARY_PATH", "HOME", "TMPDIR", "PYTHONUSERBASE"]
@@ -34,19 +31,11 @@ class Connection:
             _knock(self.address)
         self._lock, self._closed = threading.Lock(), False
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-Pm", "kernelagent.sandbox.devices.cluster.relay", str(theirs.fileno())],
-                env=_environment(),
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,
-                stdout=self._output,
-                stderr=self._output,
-                start_new_session=True,
-                cwd="/",
-            )
-        self._control = Channel(ours)
+        variables = {name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("RAY_")}
+        variables["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = (
+            "0"  # Otherwise, under `uv run`, Ray uploads the working directory.
+        )
+        self._process, self._control = start_interpreter(_RELAY, variables, self._output)
 
     def join(self, request: Join) -> list[Member]:
         try:
@@ -61,10 +50,10 @@ class Connection:
         except ChannelClosed:
             raise self._broken() from None
         if isinstance(answer, Failure):
-            _raise(answer)
+            raise _ERRORS[answer.cause](answer.message)
         return answer.members
 
-    def call(self, call: Call, on_stage: Callable[[Stage], None] | None = None) -> Answer:
+    def call(self, call: Call, on_stage: OnStage | None = None) -> Answer:
         """Each call has a socket of its own, so that any number can be under way."""
         ours, theirs = socket.socketpair()
         with closing(Channel(ours)) as channel:
@@ -78,7 +67,7 @@ class Connection:
             except ChannelClosed:
                 raise self._broken() from None
         if answer.failure:
-            _raise(answer.failure)
+            raise _ERRORS[answer.failure.cause](answer.failure.message)
         return answer
 
     def close(self) -> None:
@@ -99,10 +88,6 @@ class Connection:
         return MemberLost(f"The connection to the Ray cluster at {self.address} ended. Ray's last output: {last}")
 
 
-def _raise(failure: Failure) -> NoReturn:
-    raise _ERRORS[failure.cause](failure.message)
-
-
 def _knock(address: str) -> None:
     """Ray would try a dead address for many minutes, and take `local` as an order to start a cluster."""
     if not (match := re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", address)) or int(match[2]) > 65535:
@@ -116,15 +101,3 @@ def _knock(address: str) -> None:
         raise MachineError(
             f"Cannot reach the Ray cluster at {address}: {error}. Check the address, and `ray status` on the head."
         ) from None
-
-
-def _environment() -> dict[str, str]:
-    """An allow-list, so that no key ever enters a process that talks to the cluster."""
-    path = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
-    if (home := Path(__file__).parents[4]).name not in ("site-packages", "dist-packages"):
-        path.append(home)
-    return {name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("RAY_")} | {
-        "PYTHONPATH": ":".join(map(str, path)),
-        # Otherwise, under `uv run`, Ray uploads the working directory.
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    }

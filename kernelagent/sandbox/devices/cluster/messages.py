@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from kernelagent.sandbox.evaluator import Rival, Stage
+from kernelagent.sandbox.evaluator import Options, Stage
 from kernelagent.schema.preparation import Machine, Preparation
 from kernelagent.schema.profile import Trace
 from kernelagent.schema.settings import JudgeSettings
@@ -51,11 +51,7 @@ class Call(BaseModel):
     task: Task
     source: str = ""
     seed: int = 0
-    sanitize: bool = False
-    stock: bool = False
-    quick: bool = False
-    every_size: bool = False
-    rival: Rival | None = None
+    options: Options = {}
     wait: bool = True
 
 

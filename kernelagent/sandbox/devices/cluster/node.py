@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from kernelagent.errors import KernelAgentError, TaskError
 from kernelagent.sandbox.devices.cluster.messages import Answer, Call, Failure, Member, Open
 from kernelagent.sandbox.devices.local import LocalEvaluator
-from kernelagent.sandbox.evaluator import Stage
+from kernelagent.sandbox.evaluator import OnStage, Stage
 
 
 class Node:
@@ -32,24 +32,14 @@ class Node:
         self._local = local
         return Answer(member=Member(machine=local.machine, capacity=local.capacity, slots=local.slots))
 
-    def _run(self, call: Call, on_stage: Callable[[Stage], None]) -> Answer:
+    def _run(self, call: Call, on_stage: OnStage) -> Answer:
         match call.method:
             case "prepare":
                 return Answer(preparation=self._local.prepare(call.task))
             case "autotune":
                 return Answer(preparation=self._local.autotune(call.task, wait=call.wait))
             case "evaluate":
-                verdict = self._local.evaluate(
-                    call.task,
-                    call.source,
-                    call.seed,
-                    sanitize=call.sanitize,
-                    stock=call.stock,
-                    quick=call.quick,
-                    every_size=call.every_size,
-                    rival=call.rival,
-                    on_stage=on_stage,
-                )
+                verdict = self._local.evaluate(call.task, call.source, call.seed, on_stage=on_stage, **call.options)
                 return Answer(verdict=verdict)
             case "trace":
                 return Answer(trace=self._local.trace(call.task, call.source or None))

@@ -1,12 +1,13 @@
 """The devices of a Ray cluster, each as an `Evaluator`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import Unpack
 
 from kernelagent.errors import UsageError
 from kernelagent.sandbox.devices.cluster.connection import Connection
 from kernelagent.sandbox.devices.cluster.messages import Call, Join, Member
-from kernelagent.sandbox.evaluator import Rival, Stage
+from kernelagent.sandbox.evaluator import OnStage, Options, Rival
 from kernelagent.schema.preparation import Machine, Preparation
 from kernelagent.schema.profile import Trace
 from kernelagent.schema.settings import JudgeSettings
@@ -36,40 +37,21 @@ class RemoteEvaluator:
         return self.machine
 
     def evaluate(
-        self,
-        task: Task,
-        source: str,
-        seed: int,
-        *,
-        sanitize: bool = False,
-        stock: bool = False,
-        quick: bool = False,
-        every_size: bool = False,
-        rival: Rival | None = None,
-        on_stage: Callable[[Stage], None] | None = None,
+        self, task: Task, source: str, seed: int, *, on_stage: OnStage | None = None, **options: Unpack[Options]
     ) -> Verdict:
-        # Fit for a message, and still too long for the node if it was too long.
-        source = source[: MAX_SOURCE_BYTES + 1].encode(errors="replace").decode()
-        rival = rival and Rival(source=rival.source.encode(errors="replace").decode(), verdict=rival.verdict)
+        if rival := options.get("rival"):
+            options["rival"] = Rival(source=_sendable(rival.source), verdict=rival.verdict)
         call = Call(
-            member=self._index,
-            method="evaluate",
-            task=task,
-            source=source,
-            seed=seed,
-            sanitize=sanitize,
-            stock=stock,
-            quick=quick,
-            every_size=every_size,
-            rival=rival,
+            member=self._index, method="evaluate", task=task, source=_sendable(source), seed=seed, options=options
         )
         answer = self._connection.call(call, on_stage)
         assert answer.verdict
         return answer.verdict
 
     def trace(self, task: Task, source: str | None = None) -> Trace:
-        source = (source or "").encode(errors="replace").decode()
-        answer = self._connection.call(Call(member=self._index, method="trace", task=task, source=source))
+        answer = self._connection.call(
+            Call(member=self._index, method="trace", task=task, source=_sendable(source or ""))
+        )
         assert answer.trace
         return answer.trace
 
@@ -79,6 +61,11 @@ class RemoteEvaluator:
     def close(self) -> None:
         """Closes the connection that all of the cluster's evaluators share."""
         self._connection.close()
+
+
+def _sendable(source: str) -> str:
+    """Fit for a message, and still too long for the node if it was too long."""
+    return source[: MAX_SOURCE_BYTES + 1].encode(errors="replace").decode()
 
 
 @contextmanager

@@ -59,11 +59,11 @@ def supervise(request: Spawn, control_fd: int, pause_line: int, channel: int) ->
         os.close(channel)
         try:
             control.send(Started(pid=pid, scratch=scratch))
-            cause = _watch(pid, control_fd, pause_line, scratch, output.fileno(), request.policy.limits)
+            excess = _watch(pid, control_fd, pause_line, scratch, output.fileno(), request.policy.limits)
         finally:
             os.close(pause_line)  # Or a judge would wait for an answer to its next order.
             status = _end(pid)
-        control.send(Ended(cause=cause or _describe(status), output=_tail(output.fileno())))
+        control.send(Ended(cause=excess or _describe(status), over_limit=bool(excess), output=_tail(output.fileno())))
         # The scratch folder stays until the main process has taken what it wants.
         os.read(control_fd, 1)
 
@@ -118,7 +118,7 @@ def _watch(pid: int, control: int, pause_line: int, scratch: Path, output: int, 
             break
         if pause_line in ready and not _obey(pause_line, pid):
             fds.remove(pause_line)
-        # While the pause_line is in quick use, a clock is running somewhere: look seldom.
+        # Frequent pauses mean that a clock is running, which a look at the limits would disturb.
         if (not ready or tick % 16 == 0) and (cause := watchdog.excess(pid, output, limits)):
             return cause
         if tick % 16 == 0 and (cause := watchdog.scratch_excess(scratch, limits)):

@@ -4,24 +4,22 @@ import os
 import signal
 import site
 import socket
-import subprocess
-import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
 from kernelagent.errors import MachineError
 from kernelagent.sandbox.isolation.confinement.packages import imported_in_turn
 from kernelagent.sandbox.isolation.confinement.policy import Policy
 from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed, readable
+from kernelagent.sandbox.isolation.processes.interpreter import start_interpreter
 from kernelagent.sandbox.isolation.processes.messages import Ended, Ready, Spawn, Started
 from kernelagent.sandbox.isolation.processes.preloading import preloadable
 from kernelagent.sandbox.toolchain import newer_runtime
 from kernelagent.schema.task import Task
-from kernelagent.schema.verdict import without_folders
 from kernelagent.tasks.files import imported_modules
 
+_SERVER = "kernelagent.sandbox.isolation.processes.server"
 _START_SECONDS = 600
 _END_SECONDS = 30
 _INHERITED = ["PATH", "LD_LIBRARY_PATH", "TMPDIR", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "CXX", "CC"]
@@ -33,19 +31,15 @@ class Child:
     def __init__(self, control: Channel, pause_line: Channel, channel: Channel) -> None:
         self.channel = channel
         self.pause_line = pause_line
-        """Whoever holds this socket can pause the process."""
+        """Whoever holds this socket can pause and resume the process."""
         self._control = control
         self._ended: Ended | None = None
         started = control.receive(Started, _START_SECONDS)
         self.pid, self.scratch = started.pid, started.scratch
 
-    def ending(self) -> str:
-        """Why it died, to complete "The process ...", with the last lines that it printed."""
+    def ending(self) -> Ended:
         self._await_end(5)
-        if self._ended is None:
-            return "stopped answering"
-        last = "\n".join(without_folders(line)[:300] for line in self._ended.output.splitlines()[-8:])
-        return self._ended.cause + (f". Its last output:\n{last}" if last else "")
+        return self._ended or Ended(cause="stopped answering")
 
     def kill(self) -> None:
         """Safe from any thread: whoever waits on the channel gets `ChannelClosed`."""
@@ -75,7 +69,7 @@ class Child:
             # Its supervisor was killed. The process follows by itself, but not what it started.
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-            self._ended = Ended(cause="was killed", output="")
+            self._ended = Ended(cause="was killed")
 
     def __enter__(self) -> Self:
         return self
@@ -137,19 +131,8 @@ class Warm:
             self._stop()
 
     def _start(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-Pm", "kernelagent.sandbox.isolation.processes.server", str(theirs.fileno())],
-                env=self._environment,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-                cwd="/",
-            )
-        self._channel, self._ready = Channel(ours), False
+        self._process, self._channel = start_interpreter(_SERVER, self._environment)
+        self._ready = False
 
     def _stop(self) -> None:
         with self._process:
@@ -178,15 +161,10 @@ class Warm:
 
 
 def _environment(gpu: str | None) -> dict[str, str]:
-    """An allow-list, so that no key ever enters the memory of a sandboxed process."""
-    path = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
-    if (home := Path(__file__).parents[4]).name not in ("site-packages", "dist-packages"):
-        path.append(home)
     variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     if runtime := newer_runtime():
         variables["LD_PRELOAD"] = str(runtime)  # A process has one libstdc++, and torch would bring the older.
     return variables | {
-        "PYTHONPATH": ":".join(map(str, path)),
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONUNBUFFERED": "1",
         "LC_ALL": "C.UTF-8",
