@@ -7,6 +7,7 @@ import warnings
 from pydantic import BaseModel
 
 from kernelagent.prompts.markup import Block, after_reasoning, before_open_reasoning, fenced_blocks
+from kernelagent.sandbox.languages import LANGUAGES
 
 MAX_REPLY_CHARACTERS = 1 << 20
 
@@ -14,7 +15,7 @@ MAX_REPLY_CHARACTERS = 1 << 20
 _LONG_PROSE = 1500
 _DEFINES_MODEL = re.compile(r"^[ \t]*+(?:class[ \t]++ModelNew\b|ModelNew[ \t]*+=(?!=))", re.MULTILINE)
 _IMPORTS_TORCH = re.compile(r"^(?:import|from) torch\b", re.MULTILINE)
-_BUILDS = re.compile(r"\bload_inline[ \t]*+\(")
+_BUILDS = re.compile("|".join(language.kernel_pattern for language in LANGUAGES))
 _CODE_STARTS = re.compile(r"^(?:import \w|from [\w.]++ import |class \w++[(:]|def \w++\(|\w++ = )", re.MULTILINE)
 _SENTENCE = re.compile(r"[A-Z][a-z']*+,? [\w`]")
 _LIST_ITEM = re.compile(r"[-*|#]|[0-9]++[.)]")

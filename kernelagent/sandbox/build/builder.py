@@ -44,14 +44,17 @@ class Builder:
     def toolchain(self) -> Toolchain:
         return find_toolchain()
 
+    def require_tools(self) -> None:
+        self.toolchain.require(cuda=self._capability is not None)
+
     def warm_up(self) -> None:
         """Precompiles the headers for the usual flags. Other flags get theirs when they are first used."""
-        self.toolchain.require(cuda=self._capability is not None)
+        self.require_tools()
         with _cache_errors():
             self._precompiled([(), ("-O2",)] if self._capability else [("-O2",)])
 
     def build(self, request: BuildRequest, *, stock: bool = False) -> Built | BuildFailure:
-        self.toolchain.require(cuda=self._capability is not None)
+        self.require_tools()
         if request.with_cuda and self.toolchain.nvcc is None:
             return BuildFailure(message="There is no CUDA here. Write C++ in cpp_sources, and leave out cuda_sources.")
         tools = self.toolchain.model_dump_json(), os.environ.get("CC"), _digest_of(INCLUDE.parent)

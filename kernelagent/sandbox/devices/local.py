@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Self, Unpack
 
 from kernelagent.errors import MachineError, TaskError
-from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.devices import gpus, known_good, sanitizer, user_paths
 from kernelagent.sandbox.devices.candidate_builds import MAX_BUILDS, CandidateBuilds, side_by_side
 from kernelagent.sandbox.devices.judge_handle import JudgeHandle
@@ -22,6 +21,7 @@ from kernelagent.sandbox.isolation.confinement.cgroups import host_cores
 from kernelagent.sandbox.isolation.confinement.policy import GIB, Limits, Policy, host_memory
 from kernelagent.sandbox.isolation.processes.channel import ChannelClosed
 from kernelagent.sandbox.isolation.processes.warm import Warm
+from kernelagent.sandbox.languages import language_for
 from kernelagent.sandbox.profiling.messages import Tracing
 from kernelagent.schema.baselines import BASELINES, METHODS
 from kernelagent.schema.preparation import Machine, Preparation
@@ -52,7 +52,8 @@ class LocalEvaluator:
         self._settings, self._gpu = settings, gpus.choose(device)
         self._kind: Kind = "cuda" if self._gpu else "cpu"
         self._warm = Warm(self._gpu.uuid if self._gpu else None, confined=confined)
-        self._builder = Builder(self._warm, self._gpu.capability if self._gpu else None, cache_folder())
+        capability = self._gpu.capability if self._gpu else None
+        self._builder = language_for(self._kind).builder(self._warm, capability, cache_folder())
         self._judges: dict[str, JudgeHandle] = {}
         self._rates: Rates | None = None
         """Measured by the first judge that had the device to itself."""
@@ -233,7 +234,7 @@ class LocalEvaluator:
     def _judge(self, task: Task) -> JudgeHandle:
         with self._lock:
             if not self._judges:
-                self._builder.toolchain.require(cuda=self._kind == "cuda")
+                self._builder.require_tools()
                 _in_background(self._builder.warm_up)
             if task.digest not in self._judges:
                 self._warm.expect(task)

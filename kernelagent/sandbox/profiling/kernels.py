@@ -20,10 +20,10 @@ from kernelagent.sandbox.harness.compiling import compiled, first_call
 from kernelagent.sandbox.harness.modules import explain
 from kernelagent.sandbox.harness.protocol import Failed, NeedsBuild
 from kernelagent.sandbox.isolation.processes.channel import Channel
+from kernelagent.sandbox.languages import language_for
 from kernelagent.sandbox.profiling.compiled import Compiled, kernels_in
 from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Traced, Tracing
 from kernelagent.sandbox.profiling.standalone import model_and_arguments
-from kernelagent.sandbox.worker.extensions import Extensions
 from kernelagent.schema.baselines import BASELINES
 from kernelagent.schema.profile import MAX_KERNELS, Kernel, Trace
 
@@ -37,7 +37,7 @@ def serve(channel: Channel) -> None:
 
     begin(channel, _warm_up_the_compiler)
     order = channel.receive(Tracing)
-    Extensions(order.assignment.builds, ask_for, lambda: True)
+    language_for(order.assignment.job.kind).watch(order.assignment.builds, ask_for, lambda: True)
     try:
         channel.send(_trace(order))
     except Exception as error:  # noqa: BLE001 - the candidate's code, or a profiler that this machine does not allow
