@@ -15,11 +15,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 from batch_workloads import require_all_ok, tiny_reply, write_replies, write_tiny_tasks
-
 from kernelagent.agent.batch.optimize import optimize_batch
+
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.options import Author, Target
+from kernelagent.agent.options import Author, Options
 from kernelagent.runs.batch.record import Limits
+from kernelagent.runs.batch.result import batch_result
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.sandbox.devices.opening import open_evaluator
 from kernelagent.schema.settings import JudgeSettings
@@ -88,7 +89,8 @@ def endpoint(kind: str, seconds: float, refused: float, answers: Counter) -> Scr
 def timed(label: str, tasks: Path, author: Author, evaluator: Clocked, attempts: int) -> float:
     found, limits, start = find_tasks([tasks]), Limits(attempts=attempts), time.monotonic()
     with patch("kernelagent.sandbox.devices.opening.open_evaluator", lambda *_, **__: nullcontext(evaluator)):
-        result = optimize_batch(found, SETTINGS, Target(), author, limits, tasks.with_name(label), Observer())
+        options = Options(settings=SETTINGS, author=author, limits=limits, run_dir=tasks.with_name(label))
+        result = batch_result(optimize_batch(found, options, Observer()))
     seconds = time.monotonic() - start
     require_all_ok(result.model_dump(), attempts)
     print(

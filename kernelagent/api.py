@@ -9,21 +9,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack, overload
 
-from pydantic import BaseModel, JsonValue
+from pydantic import JsonValue
 
 from kernelagent.agent import check as checking
 from kernelagent.agent import dry_run as dry
 from kernelagent.agent import optimize as optimizing
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.options import Target, author_of, checked
-from kernelagent.agent.steering import read_steering
+from kernelagent.agent.options import read_options
 from kernelagent.errors import KernelAgentError
 from kernelagent.runs import wording
-from kernelagent.runs.exchange import EndpointSettings
-from kernelagent.runs.record import Attempt, Budget, Run
+from kernelagent.runs.batch.record import Batch
+from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.result import Result, result_of
 from kernelagent.schema.baselines import Level
-from kernelagent.schema.settings import Dtype, JudgeSettings, Mode, Precision
+from kernelagent.schema.settings import Dtype, Mode, Precision
 from kernelagent.schema.verdict import Verdict
 
 __all__ = ["KernelAgentError", "Result", "Verdict", "check", "optimize"]
@@ -80,18 +79,13 @@ def optimize(task: File, *, dry_run: bool = False, **options: Unpack[OptimizeOpt
     With `offline`, `stop` is "waiting". With `dry_run`, `run` is None, and the result has `requests` and `preparation`.
     """
     _require_known(options, OptimizeOptions.__optional_keys__)
-    author = author_of(options.get("replies"), **_among(options, EndpointSettings))
-    budget = checked(Budget, **_among(options, Budget))
-    hint, start_from = options.get("hint") or (), options.get("start_from") or ()
-    steering = read_steering(
-        [hint] if isinstance(hint, str) else [*hint],
-        [Path(start_from)] if isinstance(start_from, str | PathLike) else [*map(Path, start_from)],
-        _path(options.get("templates")),
-    )
-    terms = (Path(task), *_judging({"baseline": "best", **options}), author, budget)
+    given: dict[str, object] = {**options}
+    for name in ("hint", "start_from"):
+        if given.get(name) and isinstance(given[name], str | PathLike):
+            given[name] = [given[name]]
     if dry_run:
-        return dry.dry_run(*terms, _Logged(), steering)
-    return result_of(optimizing.optimize(*terms, _path(options.get("run_dir")), _Logged(), steering))
+        return dry.dry_run(Path(task), read_options("best", **given), _Logged())
+    return result_of(optimizing.optimize(Path(task), read_options("best", **given), _Logged()))
 
 
 def check(task: File, candidate: File, **options: Unpack[CheckOptions]) -> Verdict:
@@ -100,7 +94,7 @@ def check(task: File, candidate: File, **options: Unpack[CheckOptions]) -> Verdi
     The keywords are the options of `kernelagent check`, such as `device`, `precision` and `baseline`.
     """
     _require_known(options, CheckOptions.__optional_keys__)
-    return checking.check(Path(task), [Path(candidate)], *_judging(options), _Logged())[0]
+    return checking.check(Path(task), [Path(candidate)], read_options("both", **options), _Logged())[0]
 
 
 def _require_known(options: Mapping[str, object], known: frozenset[str]) -> None:
@@ -108,32 +102,22 @@ def _require_known(options: Mapping[str, object], known: frozenset[str]) -> None
         raise TypeError(f"Unexpected keyword argument {unknown[0]!r}. The options are {', '.join(sorted(known))}.")
 
 
-def _path(file: File | None) -> Path | None:
-    return Path(file) if file else None
-
-
-def _judging(options: Mapping[str, object]) -> tuple[JudgeSettings, Target]:
-    return checked(JudgeSettings, **_among(options, JudgeSettings)), checked(Target, **_among(options, Target))
-
-
-def _among(options: Mapping[str, object], kind: type[BaseModel]) -> dict[str, object]:
-    """Each keyword is named for the field that it sets."""
-    return {name: value for name, value in options.items() if name in kind.model_fields}
-
-
 class _Logged(Observer):
     def __init__(self) -> None:
         self._told: set[str] = set()
 
-    def started(self, run: Run) -> None:
-        _log.info("Run %s, on %s. Budget: %s.", run.folder, run.machine.name, wording.budget(run.header.budget))
+    def started(self, stored: Run | Batch, tasks: int = 1) -> None:
+        assert isinstance(stored, Run)
+        _log.info(
+            "Run %s, on %s. Budget: %s.", stored.folder, stored.machine.name, wording.budget(stored.header.budget)
+        )
 
     def note(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
             _log.warning(wording.printable(text))
 
-    def judged(self, attempt: Attempt) -> None:
+    def judged(self, attempt: Attempt, task: str = "") -> None:
         if verdict := attempt.result:
             _log.info("Attempt %s: %s, %s", attempt.id, verdict.status, wording.printable(wording.gist(verdict)))
             for note in verdict.notes:

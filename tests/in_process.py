@@ -1,12 +1,16 @@
 """The command line in the test's own process, where it starts at once and can use the evaluator that is warm."""
 
+import functools
 import io
+import subprocess
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from unittest import mock
 
 import pytest
 
 from kernelagent.cli import main
+from kernelagent.sandbox.devices import known_good
+from kernelagent.schema.task import Task
 
 
 def call(*arguments):
@@ -22,8 +26,16 @@ def call(*arguments):
     return ended.value.code, output.getvalue(), errors.getvalue()
 
 
+def command(*arguments):
+    """As `sample_runs.kernelagent` gives it."""
+    return subprocess.CompletedProcess(arguments, *call(*arguments))
+
+
 class Lent:
-    """A real evaluator in place of those that commands open, with a record of its use. Tasks stay prepared."""
+    """A real evaluator in place of those that commands open, with a record of its use. Tasks stay prepared.
+
+    The guard's verdict and the traces are the same for every command, so each is made once.
+    """
 
     def __init__(self, evaluator, monkeypatch):
         self.evaluator, self.opened, self.prepared = evaluator, [], set()
@@ -40,5 +52,18 @@ class Lent:
         self.prepared.add(task.filename)
         return self.evaluator.prepare(task)
 
+    def evaluate(self, task, source, seed, **options):
+        if source == known_good.candidate("cpu"):
+            return _once(self.evaluator.evaluate, task.model_dump_json(), source, 0, quick=True)
+        return self.evaluator.evaluate(task, source, seed, **options | {"quick": True})
+
+    def trace(self, task, source=None):
+        return _once(self.evaluator.trace, task.model_dump_json(), source)
+
     def release(self, task):
         pass
+
+
+@functools.cache
+def _once(method, task, *arguments, **options):
+    return method(Task.model_validate_json(task), *arguments, **options)

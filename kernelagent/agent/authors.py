@@ -1,20 +1,21 @@
-"""Opens the LLM that the options ask for."""
+"""Opens the LLM that the options ask for, for one task or for each task of a batch."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
 
 from kernelagent.agent.llm.endpoint.accounting import price_known
 from kernelagent.agent.llm.endpoint.context import check_fits
 from kernelagent.agent.llm.endpoint.settings import Connection, resolve, resolve_offline
 from kernelagent.agent.llm.interface import LLM, OutOfReplies, Pending
-from kernelagent.agent.llm.offline.inbox import Inbox
 from kernelagent.agent.llm.offline.results import holds_results
 from kernelagent.agent.llm.stored_replies import StoredReplies
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author
 from kernelagent.errors import UsageError
 from kernelagent.runs.exchange import EndpointSettings, Reply, Request
-from kernelagent.runs.record import Budget
 
 
 class NoReplies:
@@ -39,40 +40,63 @@ class Offline:
         raise Pending
 
 
-def open_inbox(author: Author, stored: EndpointSettings | None, observer: Observer) -> Inbox | None:
-    """The replies to offline requests, if that is what `author` brings."""
-    if not (author.replies and author.is_offline(stored)):
-        return None
-    return Inbox(author.replies, resolve_offline(author.endpoint, stored), observer)
+class Authors(NamedTuple):
+    endpoint: EndpointSettings | None
+    """What the run or batch records."""
+    llm_for: Callable[[str], LLM] = lambda task: NoReplies()
+    is_paid: bool = False
 
 
 @contextmanager
-def open_llm(
-    author: Author, budget: Budget, observer: Observer, stored: EndpointSettings | None = None, *, patient: bool = False
-) -> Iterator[tuple[LLM, EndpointSettings | None]]:
-    """The LLM, and the settings that the run records."""
+def open_authors(
+    author: Author,
+    observer: Observer,
+    *,
+    stored: EndpointSettings | None = None,
+    batch: Sequence[str] = (),
+    cost_limit: float | None = None,
+) -> Iterator[Authors]:
+    """`batch` has the names of a batch's tasks."""
     if author.is_offline(stored):
-        connection = _priced(resolve_offline(author.endpoint, stored), budget)
-        yield Offline(connection.settings.context), connection.settings
+        connection = _priced(resolve_offline(author.endpoint, stored), cost_limit)
+        yield Authors(connection.settings, lambda task: Offline(connection.settings.context), is_paid=True)
     elif author.replies:
-        if holds_results(author.replies):
-            raise UsageError(
-                f"{author.replies} holds replies to offline requests. Give it to `kernelagent resume` for the run or "
-                "batch that wrote them, with --offline if that has used an endpoint since."
-            )
         if author.endpoint != EndpointSettings():
             observer.note("The replies come from files, so the endpoint's options have no effect.")
-        yield StoredReplies(author.replies), stored
+        yield Authors(stored, _from_files(author.replies, batch, observer))
     else:
-        connection = _priced(resolve(author.endpoint, stored), budget)
+        connection = _priced(resolve(author.endpoint, stored), cost_limit)
         from kernelagent.agent.llm.endpoint.client import Endpoint  # The openai package is slow to import.
 
-        with Endpoint(connection, on_text=observer.writing, on_retry=observer.note, patient=patient) as endpoint:
-            yield endpoint, connection.settings
+        with Endpoint(connection, on_text=observer.writing, on_retry=observer.note, patient=bool(batch)) as endpoint:
+            yield Authors(connection.settings, lambda task: endpoint, is_paid=True)
 
 
-def _priced(connection: Connection, budget: Budget) -> Connection:
-    if budget.max_cost and not price_known(connection):
+def _from_files(replies: Path, batch: Sequence[str], observer: Observer) -> Callable[[str], LLM]:
+    """Unless a task has a folder of its own in there, the same files answer every task."""
+    if own := {task: folder for task in batch if (folder := _folder_for(task, replies))}:
+        if len(own) < len(batch):
+            observer.note(f"{len(batch) - len(own)} of the tasks have no folder of replies in {replies}.")
+        return lambda task: StoredReplies(own[task]) if task in own else NoReplies()
+    if holds_results(replies):
+        raise UsageError(
+            f"{replies} holds replies to offline requests. Give it to `kernelagent resume` for the run or "
+            "batch that wrote them, with --offline if that has used an endpoint since."
+        )
+    shared = StoredReplies(replies)
+    return lambda task: shared
+
+
+def _folder_for(task: str, replies: Path) -> Path | None:
+    """For `a/b.py`: `a/b/`, or else `b/`. For `a/b/task.py`, `b/replies/` too."""
+    parts = Path(task.removesuffix(".py")).parts
+    tails = [Path(*parts[start:]) for start in range(len(parts))]
+    places = [replies / tail for tail in tails] + [replies / tail.parent / "replies" for tail in tails[:-1]]
+    return next(filter(os.path.isdir, places), None)
+
+
+def _priced(connection: Connection, cost_limit: float | None) -> Connection:
+    if cost_limit and not price_known(connection):
         raise UsageError(
             f"--max-cost cannot be kept, because the price of {connection.settings.model or 'the model'} is not known. "
             "Set KERNELAGENT_PRICES to the dollars per million input and output tokens, such as 0.5,2."

@@ -1,52 +1,85 @@
 """Judges candidates that were written elsewhere."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kernelagent.agent.evaluators import open_evaluator, prepare
-from kernelagent.agent.observer import Observer
-from kernelagent.agent.options import Target
+from kernelagent.agent.batch.share import each_task
+from kernelagent.agent.evaluators import failure, open_evaluator, prepare
+from kernelagent.agent.observer import Observer, TaskObserver
+from kernelagent.agent.options import Options
 from kernelagent.agent.search.baselines import autotune
-from kernelagent.sandbox.evaluator import new_seed
-from kernelagent.schema.settings import JudgeSettings
+from kernelagent.agent.search.threads import thread_pool
+from kernelagent.errors import KernelAgentError, UsageError
+from kernelagent.runs.batch.result import TaskResult
+from kernelagent.sandbox.evaluator import Evaluator, new_seed
+from kernelagent.schema.task import Task
 from kernelagent.schema.verdict import Verdict
+from kernelagent.tasks.discovery import find_tasks
 from kernelagent.tasks.files import read_source, read_task
+from kernelagent.tasks.kernelbench import pair
 
 
-def check(
-    path: Path,
-    candidates: Sequence[Path],
-    settings: JudgeSettings,
-    target: Target,
+def check(path: Path, candidates: Sequence[Path], options: Options, observer: Observer) -> list[Verdict]:
+    task, sources = read_task(path), {file: read_source(file) for file in candidates}
+    with open_evaluator(options.target, options.settings, observer) as evaluator:
+        return _check_task(task, candidates, sources.__getitem__, options, evaluator, observer).attempts
+
+
+def check_folders(path: Path, candidates: Sequence[Path], options: Options, observer: Observer) -> list[TaskResult]:
+    """The candidates are folders of files in KernelBench's naming."""
+    options.target.require_no_data()
+    found = {each.name: each for each in find_tasks([path])}
+    files = pair(list(found), candidates)
+    tasks = {name: task for name in files if files[name] and (task := found[name].task)}
+    results = {
+        name: TaskResult(task=name, state="refused", error=found[name].error)
+        if files[name]
+        else TaskResult(task=name, state="not_begun")
+        for name in files
+    }
+
+    def work(name: str, share: Evaluator) -> TaskResult:
+        result = _check_task(tasks[name], files[name], read_source, options, share, TaskObserver(name, observer))
+        return result.model_copy(update={"task": name})
+
+    with open_evaluator(options.target, options.settings, observer) as evaluator:
+        observer.stage(f"Judging {sum(map(len, files.values()))} candidates")
+        for name, outcome in each_task(evaluator, tasks, work):
+            results[name] = failure(name, outcome) if isinstance(outcome, KernelAgentError) else outcome
+            for verdict in results[name].attempts:
+                observer.checked(verdict)
+    return list(results.values())
+
+
+def _check_task(
+    task: Task,
+    files: Sequence[Path],
+    read: Callable[[Path], str],
+    options: Options,
+    evaluator: Evaluator,
     observer: Observer,
-    on_verdict: Callable[[Verdict], None] = lambda verdict: None,
-) -> list[Verdict]:
-    """Several are under way at once; `on_verdict` gets their verdicts in the order given."""
-    task = read_task(path)
-    sources = [read_source(candidate) for candidate in candidates]
-    verdicts = []
-    with open_evaluator(target, settings, observer) as evaluator:
-        prepare(evaluator, task, observer)
-        autotune(evaluator, task, settings, observer)
+) -> TaskResult:
+    """Only the first candidate is scored, as in KernelBench: the best of several would flatter the figures."""
 
-        def judge(candidate: Path, source: str) -> Verdict:
-            verdict = evaluator.evaluate(
-                task, source, new_seed(), on_stage=lambda stage: observer.stage(f"{candidate}: {stage}")
-            )
-            return verdict.model_copy(update={"candidate": name_of(candidate)})
-
-        pool = ThreadPoolExecutor(evaluator.slots)
+    def judge(file: Path) -> Verdict:
         try:
-            for verdict in pool.map(judge, candidates, sources):
-                verdicts.append(verdict)
-                on_verdict(verdict)
-        finally:
-            # Not waited for: after Ctrl-C, it is closing the evaluator that ends the calls under way.
-            pool.shutdown(wait=False, cancel_futures=True)
-    return verdicts
+            source = read(file)
+        except UsageError as error:
+            return Verdict(status="build_error", message=_storable(error))
+        return evaluator.evaluate(task, source, new_seed(), on_stage=lambda stage: observer.stage(f"{file}: {stage}"))
+
+    bench = prepare(evaluator, task, observer)
+    baselines = (autotune(evaluator, task, options.settings, observer) or bench.preparation).baselines_ms
+    result = TaskResult(task=task.filename, state="none_correct", device=bench.machine.name, baselines_ms=baselines)
+    with thread_pool(evaluator.slots) as pool:
+        for file, verdict in zip(files, pool.map(judge, files), strict=True):
+            result.attempts.append(verdict.model_copy(update={"candidate": _storable(file)}))
+            observer.checked(result.attempts[-1])
+    if result.attempts[0].status == "ok":
+        result.state, result.best = "correct", result.attempts[0]
+    return result
 
 
-def name_of(path: Path) -> str:
+def _storable(text: object) -> str:
     """A file name may hold bytes that JSON can't."""
-    return str(path).encode(errors="replace").decode()
+    return str(text).encode(errors="replace").decode()

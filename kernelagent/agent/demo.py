@@ -6,27 +6,27 @@ from pathlib import Path
 from kernelagent.agent.llm.stored_replies import StoredReplies
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.optimize import optimize
-from kernelagent.agent.options import Author, Target
+from kernelagent.agent.options import Author, Options
 from kernelagent.errors import UsageError
-from kernelagent.runs.record import Budget, Run
+from kernelagent.runs.batch.record import Limits
+from kernelagent.runs.record import Run
 from kernelagent.sandbox.devices.gpus import choose
-from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks import bundled
 
 FOLDER = Path("kernelagent-demo")
 TASK = FOLDER / bundled.DEMO_TASK.name
 
 
-def demo(settings: JudgeSettings, target: Target, run_dir: Path | None, observer: Observer) -> Run:
+def demo(options: Options, observer: Observer) -> Run:
     """It runs the task as shipped, since the replies would not fit a copy that the user has edited."""
-    replies = bundled.DEMO_REPLIES / ("cuda" if choose(target.device) else "cpu")
+    replies = bundled.DEMO_REPLIES / ("cuda" if choose(options.target.device) else "cpu")
     leave_tasks()
     observer.note(
         "No model is called: the replies were model-written for this demo, the first with a deliberate mistake. "
         "Every build, check and time is real."
     )
-    budget = Budget(attempts=StoredReplies(replies).limit)
-    return optimize(bundled.DEMO_TASK, settings, target, Author(replies=replies), budget, run_dir, observer)
+    stored = {"author": Author(replies=replies), "limits": Limits(attempts=StoredReplies(replies).limit)}
+    return optimize(bundled.DEMO_TASK, options.model_copy(update=stored), observer)
 
 
 def leave_tasks() -> None:

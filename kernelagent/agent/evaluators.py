@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Target
 from kernelagent.errors import KernelAgentError, TaskError, UsageError
 from kernelagent.runs.batch.record import Batch
+from kernelagent.runs.batch.result import TaskResult
 from kernelagent.runs.record import Bench, Run
 from kernelagent.sandbox.devices import opening
 from kernelagent.sandbox.devices.gpus import list_gpus, why_unusable
@@ -22,9 +22,10 @@ class Refused(TaskError):
         self.reason = reason
 
 
-def cause_of(error: KernelAgentError) -> str:
-    """For a batch, which shows it beside the task's name and state."""
-    return error.reason if isinstance(error, Refused) else str(error)
+def failure(task: str, error: KernelAgentError) -> TaskResult:
+    """A batch shows the cause beside the task's name and state, and goes on."""
+    cause = error.reason if isinstance(error, Refused) else str(error)
+    return TaskResult(task=task, state="refused" if isinstance(error, TaskError) else "failed", error=cause)
 
 
 @contextmanager
@@ -35,24 +36,18 @@ def open_evaluator(target: Target, settings: JudgeSettings, observer: Observer) 
         yield evaluator
 
 
-def evaluator_for(run: Run, target: Target) -> AbstractContextManager[Evaluator]:
-    """On the kind of device that the run's candidates were written for, and on the run's terms."""
-    return _reopen(run.folder, run.machine.kind, run.settings, target)
-
-
-def evaluator_for_batch(batch: Batch, target: Target) -> AbstractContextManager[Evaluator]:
-    target.require_no_data()
-    return _reopen(batch.folder, batch.manifest.kind, batch.manifest.settings, target)
-
-
-def _reopen(folder: Path, kind: str, settings: JudgeSettings, target: Target) -> AbstractContextManager[Evaluator]:
+def evaluator_for(stored: Run | Batch, target: Target) -> AbstractContextManager[Evaluator]:
+    """On the kind of device that its candidates were written for, and on its own terms."""
+    if isinstance(stored, Batch):
+        target.require_no_data()
+    folder, kind = stored.folder, stored.manifest.kind if isinstance(stored, Batch) else stored.machine.kind
     device = kind if target.device == "auto" else target.device
     if kind == "cuda" and (device == "cpu" or not (target.ray or list_gpus())):
         advice = why_unusable() or "Run this on one."
         raise UsageError(f"The candidates of {folder} are CUDA, so they need an NVIDIA GPU. {advice}")
     if kind == "cpu" and device.startswith(("cuda", "all")):
         raise UsageError(f"The candidates of {folder} are C++ for the CPU. Leave out --device, or start a new run.")
-    return _open(device, settings, target)
+    return _open(device, stored.header.settings, target)
 
 
 def _open(device: str, settings: JudgeSettings, target: Target) -> AbstractContextManager[Evaluator]:

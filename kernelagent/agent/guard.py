@@ -1,11 +1,11 @@
 """Before a reply is paid for, a kernel that is known to be good goes through the build and the judge."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
 from kernelagent.agent.observer import Observer
+from kernelagent.agent.search.threads import thread_pool
 from kernelagent.errors import MachineError
 from kernelagent.sandbox.devices import known_good
 from kernelagent.sandbox.evaluator import Evaluator, new_seed
@@ -32,16 +32,12 @@ def guarding(evaluator: Evaluator, observer: Observer) -> Iterator[None]:
     """The same, beside the block that prepares a task; or after it, where a build would disturb its clock."""
     # A pool gives each new task to its least loaded device, so as many tasks as devices reach them all.
     tasks = [known_good.task(number) for number in range(evaluator.devices)]
-    pool = ThreadPoolExecutor(len(tasks), thread_name_prefix="guard")
-    try:
+    with thread_pool(len(tasks)) as pool:
         begin = partial(pool.map, partial(_try, evaluator), tasks)
         early = begin() if evaluator.slots > evaluator.devices else None
         yield
         observer.stage("Trying a kernel that is known to be good")
         list(early or begin())
-    finally:
-        # Not waited for: after an error, it is closing the evaluator that ends the calls under way.
-        pool.shutdown(wait=False)
     for task in tasks:
         evaluator.release(task)
 

@@ -3,13 +3,14 @@
 from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.batch.result import TaskResult
 from kernelagent.runs.record import Attempt, Run
+from kernelagent.schema.verdict import Verdict
 
 
 class Observer:
-    """This one ignores everything. `stage`, `note` and the `task_` methods may be called from any thread."""
+    """This one ignores everything. All but `started` may be called from any thread."""
 
-    def started(self, run: Run) -> None:
-        """The run's folder exists. `run` is kept up to date from here on."""
+    def started(self, stored: Run | Batch, tasks: int = 1) -> None:
+        """Its folder exists, and so many of its tasks are to be worked on. It is kept up to date from here on."""
 
     def stage(self, text: str) -> None:
         """What is being waited for."""
@@ -20,14 +21,11 @@ class Observer:
     def note(self, text: str) -> None:
         """Something that the user should know. The same note may come many times."""
 
-    def judged(self, attempt: Attempt) -> None:
-        """The attempt has a new verdict, or its recheck."""
+    def judged(self, attempt: Attempt, task: str = "") -> None:
+        """The attempt has a new verdict, or its recheck. In a batch, `task` is the name of its task."""
 
-    def batch_started(self, batch: Batch, tasks: int) -> None:
-        """The batch's folder exists, and so many of its tasks are to be worked on."""
-
-    def task_judged(self, task: str, attempt: Attempt) -> None:
-        """As `judged`, for a task of a batch."""
+    def checked(self, verdict: Verdict) -> None:
+        """A verdict of `check`. They come in the order given."""
 
     def task_ended(self, result: TaskResult) -> None:
         """A task of a batch has had its turn."""
@@ -42,5 +40,5 @@ class TaskObserver(Observer):
     def note(self, text: str) -> None:
         self._batch.note(f"{self._task}: {text}")
 
-    def judged(self, attempt: Attempt) -> None:
-        self._batch.task_judged(self._task, attempt)
+    def judged(self, attempt: Attempt, task: str = "") -> None:
+        self._batch.judged(attempt, self._task)

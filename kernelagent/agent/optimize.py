@@ -1,134 +1,128 @@
-"""Starts a run, or takes one up again."""
+"""Starts a run or a batch, or takes one up again. What can be refused is, before a folder is made or a token spent."""
 
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 
 from kernelagent import __version__
-from kernelagent.agent.authors import NoReplies, open_inbox, open_llm
-from kernelagent.agent.batch.requests import write_run_requests
+from kernelagent.agent.authors import Authors, open_authors
+from kernelagent.agent.batch.job import BatchJob
 from kernelagent.agent.evaluators import evaluator_for, open_evaluator, prepare
 from kernelagent.agent.guard import guarding
-from kernelagent.agent.llm.interface import LLM
+from kernelagent.agent.job import Job, RunJob, new_header
+from kernelagent.agent.llm.endpoint.settings import resolve_offline
+from kernelagent.agent.llm.offline.inbox import Inbox
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.options import Author, Target, updated
-from kernelagent.agent.search.loop import search
-from kernelagent.agent.search.resuming import has_work, note_if_late, settle_on
-from kernelagent.agent.search.strategy import spent_budget
+from kernelagent.agent.offline import update_requests
+from kernelagent.agent.options import Options
 from kernelagent.agent.steering import combined
 from kernelagent.errors import KernelAgentError, UsageError
 from kernelagent.runs import wording
+from kernelagent.runs.batch.record import Batch, Manifest
+from kernelagent.runs.batch.store import BATCH, create_batch, entries_for, is_batch, open_batch
 from kernelagent.runs.catalog import enlist, new_folder
-from kernelagent.runs.exchange import EndpointSettings
-from kernelagent.runs.record import Bench, Budget, Header, Run, Steering
-from kernelagent.runs.store import Store, create_run, open_run, require_vacant
+from kernelagent.runs.record import Run, Steering
+from kernelagent.runs.store import RUN, create_run, open_run
 from kernelagent.sandbox.evaluator import Evaluator
-from kernelagent.schema.settings import JudgeSettings
-from kernelagent.schema.task import Task
+from kernelagent.tasks.discovery import Found
 from kernelagent.tasks.files import read_task
 
-UNSTEERED = Steering()
 
-
-def optimize(
-    path: Path,
-    settings: JudgeSettings,
-    target: Target,
-    author: Author,
-    budget: Budget,
-    run_dir: Path | None,
-    observer: Observer,
-    steering: Steering = UNSTEERED,
-) -> Run:
-    """Whatever can be refused is refused before the folder is made and a token is spent."""
+def optimize(path: Path, options: Options, observer: Observer) -> Run:
     task = read_task(path)
-    author.require_fit_to_begin()
-    if run_dir:
-        require_vacant(run_dir)
-    with open_llm(author, budget, observer) as (llm, endpoint), open_evaluator(target, settings, observer) as evaluator:
-        bench = _prepare(evaluator, task, llm, observer)
-        header = new_header(task, settings, endpoint, budget, steering)
-        with create_run(run_dir or new_folder(task), header, task, bench) as store:
+    with _beginning(options, observer) as (authors, evaluator):
+        with _guarded(authors, evaluator, observer):
+            bench = prepare(evaluator, task, observer)
+        header = new_header(task, options.settings, authors.endpoint, options.budget, options.steering)
+        with create_run(options.run_dir or new_folder(task.name), header, task, bench) as store:
             enlist(store.run.folder, observer.note)
-            return _search(store, llm, evaluator, target, author, observer)
+            _search(RunJob(store, options, observer), authors, evaluator, options)
+    return store.run
 
 
-def new_header(
-    task: Task, settings: JudgeSettings, endpoint: EndpointSettings | None, budget: Budget, steering: Steering
-) -> Header:
-    return Header(
-        version=__version__,
-        created=datetime.now(UTC),
-        task=task.filename,
-        helpers=list(task.helpers),
-        settings=settings,
-        endpoint=endpoint,
-        budget=budget,
-        steering=combined(UNSTEERED, steering),
-    )
+def optimize_batch(found: Sequence[Found], options: Options, observer: Observer) -> Batch:
+    with _beginning(options, observer, batch=[each.name for each in found]) as (authors, evaluator):
+        with _guarded(authors, evaluator, observer):
+            manifest = Manifest(
+                version=__version__,
+                created=datetime.now(UTC),
+                kind=evaluator.machine.kind,
+                settings=options.settings,
+                endpoint=authors.endpoint,
+                limits=options.limits,
+                steering=combined(Steering(), options.steering),
+                dry_run=options.dry_run,
+                tasks=entries_for(found),
+            )
+        with create_batch(options.run_dir or new_folder("batch"), manifest, found) as store:
+            enlist(store.batch.folder, observer.note)
+            _search(BatchJob(store, options, observer), authors, evaluator, options)
+    return store.batch
 
 
-def resume(
-    path: Path, target: Target, author: Author, limits: Budget, observer: Observer, more: Steering = UNSTEERED
-) -> Run:
-    """Those of `limits` that were set replace the run's own."""
-    with open_run(path) as store, ExitStack() as stack:
-        run, endpoint = store.run, store.run.header.endpoint
-        if inbox := open_inbox(author, endpoint, observer):
-            inbox.deliver(store)
-            inbox.report()
-            write_run_requests(run, endpoint)
-        budget, steering = updated(run.header.budget, limits), combined(run.header.steering, more)
-        note_if_late(more, observer, is_pending=bool(run.pending))
-        offline = author.is_offline(endpoint)
-        llm: LLM = NoReplies()
-        if offline or _may_ask(run, author, budget, steering):
-            llm, endpoint = stack.enter_context(open_llm(author, budget, observer, stored=endpoint))
-        if offline and not (
-            has_work(run, budget, steering, author.endpoint.model, offline=True) or target.adds_to(run.preparation)
-        ):
-            store.save_header(budget=budget, steering=steering, endpoint=endpoint)
-            write_run_requests(run, endpoint)
-            return run
-        _require_the_same_data(run, target)
-        evaluator = stack.enter_context(evaluator_for(run, target))
-        bench = _prepare(evaluator, run.task, llm, observer)
-        store.save_header(budget=budget, steering=steering, endpoint=endpoint, stop=None)
-        settle_on(store, bench, observer)
-        return _search(store, llm, evaluator, target, author, observer)
-
-
-def _prepare(evaluator: Evaluator, task: Task, llm: LLM, observer: Observer) -> Bench:
-    is_paid = llm.limit is None  # Only replies that are stored already have a limit.
-    with guarding(evaluator, observer) if is_paid else nullcontext():
-        return prepare(evaluator, task, observer)
-
-
-def _may_ask(run: Run, author: Author, budget: Budget, steering: Steering) -> bool:
-    """A run that has ended needs no model, unless the options say that it is to go on."""
-    header = run.header
-    is_steered = header.endpoint is not None and steering != header.steering
-    has_ended = header.stop not in (None, "cost", "minutes")  # Those limits may have been its batch's.
-    finished = has_ended and author == Author() and not (budget.exceeds(header.budget) or is_steered)
-    return not (finished or spent_budget(run, budget))
-
-
-def _require_the_same_data(run: Run, target: Target) -> None:
-    if lacking := target.lacks(run.preparation):
-        raise UsageError(
-            f"This run's candidates are checked on your own tensors, which are never stored. Pass {lacking} again. "
-            "To go on without them, begin a new run with --start-from and this run's best.py."
+def resume(path: Path, options: Options, observer: Observer) -> Run | Batch:
+    """The options that were given replace the stored ones."""
+    with ExitStack() as stack:
+        job: Job = (
+            BatchJob(stack.enter_context(open_batch(path)), options, observer)
+            if is_batch(path)
+            else RunJob(stack.enter_context(open_run(path)), options, observer)
         )
+        author, endpoint = options.author, job.stored.header.endpoint
+        if author.replies and author.is_offline(endpoint):
+            inbox = Inbox(author.replies, resolve_offline(author.endpoint, endpoint), observer)
+            job.deliver(inbox)
+            inbox.report()
+            update_requests(job.stored)
+        if (options.steering.hints or options.steering.templates) and job.is_waiting():
+            observer.note(
+                "Requests that are pending stay as they are, since their replies may be on the way. "
+                "New hints and templates apply from the next round."
+            )
+        authors = Authors(endpoint)
+        if author.is_offline(endpoint) or job.may_ask():
+            opening = open_authors(author, observer, stored=endpoint, batch=job.batch, cost_limit=job.cost_limit)
+            authors = stack.enter_context(opening)
+        if job.needs_device(authors):
+            evaluator = stack.enter_context(evaluator_for(job.stored, options.target))
+            with _guarded(authors, evaluator, observer):
+                job.prepare(evaluator)
+            job.save_terms(endpoint=authors.endpoint, stop=None)
+            _search(job, authors, evaluator, options)
+        else:
+            job.save_terms(endpoint=authors.endpoint)
+            job.conclude()
+            update_requests(job.stored)
+        return job.stored
 
 
-def _search(store: Store, llm: LLM, evaluator: Evaluator, target: Target, author: Author, observer: Observer) -> Run:
-    run = store.run
+@contextmanager
+def _beginning(options: Options, observer: Observer, batch: Sequence[str] = ()) -> Iterator[tuple[Authors, Evaluator]]:
+    author, limits = options.author, options.limits
+    if author.endpoint.offline and author.replies and not options.dry_run:
+        raise UsageError("A new --offline run has no request to answer yet. Give --replies to `resume` later.")
+    if options.run_dir:
+        (BATCH if batch else RUN).require_vacant(options.run_dir)
+    opening = open_authors(author, observer, batch=batch, cost_limit=limits.max_cost or limits.task_cost)
+    with (
+        nullcontext(Authors(None)) if options.dry_run else opening as authors,
+        open_evaluator(options.target, options.settings, observer) as evaluator,
+    ):
+        yield authors, evaluator
+
+
+def _guarded(authors: Authors, evaluator: Evaluator, observer: Observer) -> AbstractContextManager[None]:
+    return guarding(evaluator, observer) if authors.is_paid else nullcontext()
+
+
+def _search(job: Job, authors: Authors, evaluator: Evaluator, options: Options) -> None:
     try:
-        observer.started(run)
-        search(store, llm, evaluator, observer)
-        write_run_requests(run, run.header.endpoint)
+        job.search(authors, evaluator)
+        job.conclude()
+        update_requests(job.stored)
     except (KernelAgentError, KeyboardInterrupt) as error:
-        flags = [*author.flags(run.header.endpoint), *target.flags]
-        error.add_note(f"The run is stored. To go on: {wording.command('resume', run.folder, *flags)}")
+        flags = [*options.author.flags(authors.endpoint), *options.target.flags]
+        command = wording.command("resume", job.stored.folder, *flags)
+        error.add_note(f"The {'batch' if job.batch else 'run'} is stored. To go on: {command}")
         raise
-    return run

@@ -1,14 +1,17 @@
-"""The choices that the command line and the Python API have in common."""
+"""The options of the command line and the keywords of the Python API, checked and sorted by what they govern."""
 
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from kernelagent.agent.steering import read_steering
 from kernelagent.errors import UsageError
+from kernelagent.runs.batch.record import Limits
 from kernelagent.runs.exchange import EndpointSettings, public_url
+from kernelagent.runs.record import Budget, Steering
 from kernelagent.schema.preparation import Preparation
-from kernelagent.schema.settings import UserData
+from kernelagent.schema.settings import JudgeSettings, UserData
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -39,10 +42,10 @@ class Target(BaseModel):
             flags += [_flag(name)] if value is True else [_flag(name), value]
         return flags
 
-    def lacks(self, preparation: Preparation) -> str:
-        """The options that the run was checked with and that are not given now, in words."""
+    def lacks(self, preparation: Preparation) -> list[str]:
+        """The options for the tensors that the run was checked on, and that are not given now."""
         had = {"weights": preparation.user_weights, "inputs": preparation.user_inputs}
-        return " and ".join(f"{_flag(name)} FILE" for name, used in had.items() if used and not getattr(self, name))
+        return [_flag(name) for name, used in had.items() if used and not getattr(self, name)]
 
     def adds_to(self, preparation: Preparation) -> bool:
         return bool((self.weights and not preparation.user_weights) or (self.inputs and not preparation.user_inputs))
@@ -63,10 +66,6 @@ class Author(BaseModel):
         goes_online = (self.endpoint.model or self.endpoint.base_url) and not self.replies
         return self.endpoint.offline or bool(stored and stored.offline and not goes_online)
 
-    def require_fit_to_begin(self) -> None:
-        if self.endpoint.offline and self.replies:
-            raise UsageError("A new --offline run has no request to answer yet. Give --replies to `resume` later.")
-
     def flags(self, stored: EndpointSettings | None) -> list[object]:
         """What `resume` has to be told again."""
         if stored and stored.offline:
@@ -78,14 +77,44 @@ class Author(BaseModel):
         )
 
 
-def author_of(replies: object, **endpoint: object) -> Author:
-    return checked(Author, endpoint=checked(EndpointSettings, **endpoint), replies=replies)
+class Options(BaseModel):
+    settings: JudgeSettings = JudgeSettings()
+    target: Target = Target()
+    author: Author = Author()
+    limits: Limits = Limits()
+    """Only those that were given are set, so that the others stay as they were on a resume."""
+    steering: Steering = Steering()
+    run_dir: Path | None = None
+    dry_run: bool = False
+
+    @property
+    def budget(self) -> Budget:
+        """The limits, for a single run."""
+        if self.limits.model_fields_set - Budget.model_fields.keys():
+            raise UsageError("--task-cost, --task-minutes and --max-requests are for a batch, not for a single run.")
+        return Budget(**self.limits.model_dump(exclude_unset=True))
+
+
+def read_options(default_baseline: str, /, **given: Any) -> Options:
+    """Each keyword is named for the field that it sets. None stands for an option that was not given."""
+    given["baseline"] = given.get("baseline") or default_baseline
+    given["endpoint"] = checked(EndpointSettings, **given)
+    return checked(
+        Options,
+        settings=checked(JudgeSettings, **given),
+        target=checked(Target, **given),
+        author=checked(Author, **given),
+        limits=checked(Limits, **given),
+        steering=read_steering(given.get("hint") or [], given.get("start_from") or [], given.get("templates")),
+        run_dir=given.get("run_dir") or None,
+        dry_run=given.get("dry_run"),
+    )
 
 
 def checked(kind: type[Model], **options: object) -> Model:
-    """The model of these options, None standing for one that was not given. A bad value names its option."""
+    """The model of those options that are its fields. A bad value names its option."""
     try:
-        return kind.model_validate({name: value for name, value in options.items() if value is not None})
+        return kind.model_validate({name: options[name] for name in kind.model_fields if options.get(name) is not None})
     except ValidationError as error:
         first = error.errors()[0]
         flag = _flag(str(first["loc"][0]))

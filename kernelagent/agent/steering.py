@@ -11,14 +11,14 @@ from kernelagent.tasks.files import read_source
 MAX_HINT_CHARACTERS = 8000
 
 
-def read_steering(hints: Sequence[str], start_from: Sequence[Path], templates: Path | None) -> Steering:
+def read_steering(hints: Sequence[str], start_from: Sequence[str | Path], templates: str | Path | None) -> Steering:
     if sum(map(len, hints)) > MAX_HINT_CHARACTERS:
         raise UsageError(f"--hint takes {MAX_HINT_CHARACTERS:,} characters in all. For more, use --templates.")
     return Steering(
         # A shell can pass bytes that UTF-8 can't hold.
         hints=[hint.strip().encode(errors="replace").decode() for hint in hints],
-        templates=read_templates(templates) if templates else {},
-        start_from=[_candidate(path) for path in start_from],
+        templates=read_templates(Path(templates)) if templates else {},
+        start_from=[_candidate(Path(path)) for path in start_from],
     )
 
 

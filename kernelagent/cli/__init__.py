@@ -1,4 +1,4 @@
-"""The command line. Its imports stand inside the commands, so that `--help` need not wait for them."""
+"""The command line. `commands` declares it, and imports nothing slow."""
 
 import io
 import os

@@ -1,12 +1,21 @@
-"""The commands, in the order of the help. Each reads its options, calls one function, and prints."""
+"""The commands and their arguments, in the order of the help. `running` and `reading` do their work."""
 
-from typing import Annotated
+import inspect
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_type_hints
 
-from typer import Exit, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
 from kernelagent import __version__
-from kernelagent.cli import batches, judging, records, searching, trying
-from kernelagent.cli.groups import expanded
+from kernelagent.cli import options as o
+from kernelagent.cli.endings import ending
+from kernelagent.errors import MachineError
+
+RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, the start of its name under ./runs, or latest.")]
+Patterns = list[str] | None
 
 app = Typer(
     help="Turns a PyTorch module into a faster one with LLM-written CUDA, and checks that it is right.",
@@ -35,17 +44,130 @@ def _options(
     pass
 
 
-for command in (
-    searching.optimize,
-    judging.check,
-    batches.batch,
-    searching.resume,
-    judging.replay,
-    judging.export,
-    records.runs,
-    records.show,
-    records.report,
-    trying.doctor,
-    trying.demo,
-):
-    app.command()(expanded(command))
+def _command(module: Literal["running", "reading"], *groups: type) -> Callable[[Callable[..., None]], None]:
+    """Declares a command with its own parameters, those of the `groups`, and `--json`.
+
+    It calls the function of its name in `module`, which is imported only then, so that `--help` need not wait for it.
+    """
+
+    def register(declared: Callable[..., None]) -> None:
+        def command(**arguments: Any) -> None:
+            with ending():  # Or typer would take a Ctrl-C before its note is shown.
+                if module == "running" and sys.platform != "linux":
+                    raise MachineError(
+                        "Candidates can be run on Linux only. On Windows use WSL 2; on a Mac, a Linux machine."
+                    )
+                sys.exit(getattr(import_module(f"kernelagent.cli.{module}"), declared.__name__)(**arguments))
+
+        parameters = [*inspect.signature(declared).parameters.values()] + [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(group, name), annotation=annotation)
+            for group in (*groups, o.Json)
+            for name, annotation in get_type_hints(group, include_extras=True).items()
+        ]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        app.command(declared.__name__, help=declared.__doc__)(command)
+
+    return register
+
+
+@_command("running", o.Author, o.Steering, o.StartFrom, o.Budget, o.Judging, o.Tensors, o.OneDevice, o.RunDir)
+def optimize(
+    task: Annotated[Path, Argument(metavar="TASK.py", help="Defines Model, get_inputs and get_init_inputs.")],
+    dry_run: Annotated[bool, Option("--dry-run", help="Profile the task, print what would be sent, and stop.")] = False,
+) -> None:
+    """Search, and keep the fastest correct candidate."""
+
+
+@_command("running", o.Judging, o.Tensors, o.Devices)
+def check(
+    task: Annotated[Path, Argument(metavar="TASK.py", help="A task, or a folder of tasks.")],
+    candidates: Annotated[
+        list[Path],
+        Argument(
+            metavar="CANDIDATE.py...",
+            help="Each defines ModelNew. For a folder of tasks, a folder of them in KernelBench's naming.",
+        ),
+    ],
+) -> None:
+    """Judge candidates written elsewhere; no LLM."""
+
+
+@_command("running", o.Author, o.Steering, o.Budget, o.BatchBudget, o.Judging, o.Devices, o.RunDir)
+def batch(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Searched for tasks, with the folders inside.")],
+    include: Annotated[Patterns, Option(metavar="PATTERN", help="Only tasks that fit, such as level1 or 19_*.")] = None,
+    exclude: Annotated[Patterns, Option(metavar="PATTERN", help="Leave out tasks that fit. Both may repeat.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only qualify and profile the tasks; no LLM.")] = False,
+) -> None:
+    """Optimize every task under the folders."""
+
+
+@_command("running", o.Author, o.Steering, o.StartFrom, o.Budget, o.BatchBudget, o.Tensors, o.StoredDevices)
+def resume(run: RunName) -> None:
+    """Go on with a run or a batch. Options left out stay as they were."""
+
+
+@_command("running", o.Tensors, o.StoredDevices)
+def replay(
+    run: RunName,
+    best: Annotated[bool, Option("--best", help="Only the best attempt.")] = False,
+    new_seeds: Annotated[bool, Option("--new-seeds", help="Draw new inputs in place of the recorded ones.")] = False,
+) -> None:
+    """Judge the stored replies again, here; no LLM."""
+
+
+@_command("running", o.Tensors, o.StoredDevices)
+def export(
+    run: RunName,
+    output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="The file; for a batch, a folder.")],
+    format: Annotated[
+        Literal["module", "wheel", "plain"],
+        Option(help="module: a drop-in for Model. wheel: that, built, for -o DIR/NAME. plain: the bare candidate."),
+    ] = "module",
+    attempt: Annotated[str | None, Option(metavar="ID", help="Another attempt than the best.")] = None,
+    force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,
+) -> None:
+    """Write the best solution as one file; for a batch, one for each task."""
+
+
+@_command("reading")
+def runs() -> None:
+    """List the runs and batches under ./runs, oldest first."""
+
+
+@_command("reading")
+def show(
+    run: RunName,
+    attempt: Annotated[
+        str | None,
+        Argument(metavar="[ID]", help="Print its prompt, reply, code and feedback. For a batch, a task's name."),
+    ] = None,
+) -> None:
+    """Print a run's attempts, all of one attempt, or a batch's summary."""
+
+
+@_command("reading")
+def report(
+    run: RunName,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="By default, report.html in the run's folder. A .csv gets a batch's summary.",
+        ),
+    ] = None,
+) -> None:
+    """Write a run or a batch as one self-contained HTML page."""
+
+
+@_command("running")
+def doctor() -> None:
+    """Say what this machine has and lacks."""
+
+
+@_command("running", o.OneDevice, o.Baseline, o.RunDir)
+def demo() -> None:
+    """Run the real loop on stored replies; no key needed."""

@@ -1,88 +1,119 @@
-"""The options that several commands share."""
+"""The options that several commands share, in groups. `agent/options.py` checks their values."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Option
 
-TaskFile = Annotated[Path, Argument(metavar="TASK.py", help="Defines Model, get_inputs and get_init_inputs.")]
-RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, the start of its name under ./runs, or latest.")]
+Text = str | None
+Count = int | None
+Amount = float | None
+File = Path | None
 
-Device = Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="auto takes the GPU, or the CPU if there is none.")]
-Devices = Annotated[
-    str,
-    Option(
-        metavar="auto|cpu|all|cuda[:N],...", help="auto takes one GPU, or the CPU if there is none; all, every GPU."
-    ),
-]
-RunDevices = Annotated[
-    str, Option(metavar="auto|cpu|all|cuda[:N],...", help="auto takes the kind of device that the run used.")
-]
-Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Judge on the devices of a running Ray cluster.")]
-Precision = Annotated[
-    Literal["strict", "reduced"],
-    Option(help="strict: as accurate as the reference. reduced: TF32, fp16 and bf16 arithmetic is allowed inside."),
-]
-Mode = Annotated[Literal["eval", "train"], Option(help="The module's mode. Forward only, under no_grad.")]
-Dtype = Annotated[
-    Literal["float32", "float16", "bfloat16"] | None, Option(help="Cast the model and its floating inputs to it.")
-]
-Baseline = Annotated[
-    Literal["best", "both", "eager"] | None,
-    Option(help="both leaves out max-autotune, and eager torch.compile too.  [default: best; for check, both]"),
-]
-FrozenWeights = Annotated[
-    bool, Option("--frozen-weights", help="Allow packed or folded weights, which do not follow later changes.")
-]
-Timeout = Annotated[
-    float | None, Option(metavar="S", help="For one candidate's running, not its building or queueing.  [default: 60]")
-]
-Unconfined = Annotated[
-    bool, Option("--unconfined", help="Run generated code even where this kernel cannot confine it fully.")
-]
+_DEVICES = "auto|cpu|all|cuda[:N],..."
 
-Model = Annotated[str | None, Option(metavar="NAME", help="The model's name at the endpoint; or KERNELAGENT_MODEL.")]
-BaseUrl = Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible endpoint; or OPENAI_BASE_URL.")]
-Temperature = Annotated[float | None, Option(metavar="T", help="Left to the server unless set.")]
-MaxTokens = Annotated[int | None, Option(metavar="N", help="The most that one reply may take, reasoning included.")]
-Effort = Annotated[str | None, Option(metavar="LEVEL", help="Such as low or high, for a model that reasons.")]
-Context = Annotated[int | None, Option(metavar="N", help="The model's context in tokens; prompts are cut to fit.")]
-ExtraBody = Annotated[str | None, Option(metavar="JSON", help="Further fields for each request, as a JSON object.")]
-Offline = Annotated[
-    bool, Option("--offline", help="Write the requests to files, for a batch API or a chat, and exit 3.")
-]
-Replies = Annotated[
-    list[Path] | None,
-    Option(
-        metavar="PATH",
-        help="Offline: a result file, or a folder of those and of ID.md files. Otherwise a folder's files answer in "
-        "name order; for a batch it holds a folder for each task.",
-    ),
-]
 
-Hints = Annotated[list[str] | None, Option(metavar="TEXT", help="Advice for the model, in every prompt. May repeat.")]
-Templates = Annotated[Path | None, Option(metavar="DIR", help="Your own prompt templates.")]
-StartFrom = Annotated[
-    list[Path] | None, Option(metavar="CANDIDATE.py", help="Judge it first, and build on it. May repeat.")
-]
+class Author:
+    model: Annotated[Text, Option(metavar="NAME", help="Its name at the endpoint; or KERNELAGENT_MODEL.")] = None
+    base_url: Annotated[Text, Option(metavar="URL", help="An OpenAI-compatible endpoint; or OPENAI_BASE_URL.")] = None
+    temperature: Annotated[Amount, Option(metavar="T", help="Left to the server unless set.")] = None
+    max_tokens: Annotated[Count, Option(metavar="N", help="The most for one reply, reasoning included.")] = None
+    reasoning_effort: Annotated[Text, Option(metavar="LEVEL", help="Such as low or high, if the model reasons.")] = None
+    context: Annotated[Count, Option(metavar="N", help="The model's context in tokens; prompts are cut to fit.")] = None
+    extra_body: Annotated[Text, Option(metavar="JSON", help="Further fields for each request, as an object.")] = None
+    offline: Annotated[
+        bool, Option("--offline", help="Write the requests to files, for a batch API or a chat, and exit 3.")
+    ] = False
+    replies: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="PATH",
+            help="Offline: a result file, or a folder of those and of ID.md files. Otherwise a folder's files answer "
+            "in name order; for a batch it holds a folder for each task.",
+        ),
+    ] = None
 
-Weights = Annotated[
-    Path | None, Option(metavar="FILE", help="Check on these weights too: safetensors or a checkpoint.")
-]
-WeightsPrefix = Annotated[str | None, Option(metavar="KEY", help="What the task's keys start with in that file.")]
-Inputs = Annotated[
-    Path | None, Option(metavar="FILE", help="Check on these inputs too. Neither file is stored or sent.")
-]
 
-Attempts = Annotated[int | None, Option(metavar="N", help="Replies for the run, or each task; 10 in a new one.")]
-Variants = Annotated[
-    int | None, Option(metavar="N", help="Tuned variants to try, likewise; 16 in a new one, 0 for none.")
-]
-MaxCost = Annotated[float | None, Option(metavar="USD", help="Send no request once the run or batch has cost this.")]
-MaxMinutes = Annotated[float | None, Option(metavar="M", help="Stop once the run or batch has searched this long.")]
-TaskCost = Annotated[float | None, Option(metavar="USD", help="As --max-cost, for each task of a batch.")]
-TaskMinutes = Annotated[float | None, Option(metavar="M", help="As --max-minutes, for each task of a batch.")]
-MaxRequests = Annotated[int | None, Option(metavar="N", help="A batch's requests under way at once; 16 in a new one.")]
+class Steering:
+    hint: Annotated[list[str] | None, Option(metavar="TEXT", help="Advice, put in every prompt. May repeat.")] = None
+    templates: Annotated[File, Option(metavar="DIR", help="Your own prompt templates.")] = None
 
-RunDir = Annotated[Path | None, Option(metavar="DIR", help="Where to store the run; by default, under ./runs.")]
-Json = Annotated[bool, Option("--json", help="Standard output is JSON only; progress goes to standard error.")]
+
+class StartFrom:
+    start_from: Annotated[
+        list[Path] | None, Option(metavar="CANDIDATE.py", help="Judge it first, and build on it. May repeat.")
+    ] = None
+
+
+class Budget:
+    attempts: Annotated[Count, Option(metavar="N", help="Replies for the run, or each task; 10 in a new one.")] = None
+    variants: Annotated[Count, Option(metavar="N", help="Tuned variants, likewise; 16 in a new one, or 0.")] = None
+    max_cost: Annotated[Amount, Option(metavar="USD", help="Send no request once it has cost this in all.")] = None
+    max_minutes: Annotated[Amount, Option(metavar="M", help="Stop once it has searched this long in all.")] = None
+
+
+class BatchBudget:
+    task_cost: Annotated[Amount, Option(metavar="USD", help="As --max-cost, for each task of a batch.")] = None
+    task_minutes: Annotated[Amount, Option(metavar="M", help="As --max-minutes, for each task of a batch.")] = None
+    max_requests: Annotated[Count, Option(metavar="N", help="A batch's requests at once; 16 in a new one.")] = None
+
+
+class Baseline:
+    baseline: Annotated[
+        Literal["best", "both", "eager"] | None,
+        Option(
+            help="both leaves out max-autotune, and eager torch.compile too.  "
+            "[default: best; for check, both; for demo, eager]"
+        ),
+    ] = None
+
+
+class Judging(Baseline):
+    precision: Annotated[
+        Literal["strict", "reduced"],
+        Option(help="strict: as accurate as the reference. reduced: TF32, fp16 and bf16 arithmetic is allowed inside."),
+    ] = "strict"
+    mode: Annotated[Literal["eval", "train"], Option(help="The module's mode. Forward only, under no_grad.")] = "eval"
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None, Option(help="Cast the model and its floating inputs to it.")
+    ] = None
+    frozen_weights: Annotated[
+        bool, Option("--frozen-weights", help="Allow packed or folded weights, which do not follow later changes.")
+    ] = False
+    timeout: Annotated[
+        Amount, Option(metavar="S", help="For one candidate's running, not its building or queueing.  [default: 60]")
+    ] = None
+
+
+class Tensors:
+    weights: Annotated[File, Option(metavar="FILE", help="Also check on these: safetensors or a checkpoint.")] = None
+    weights_prefix: Annotated[Text, Option(metavar="KEY", help="What the task's keys start with in that file.")] = None
+    inputs: Annotated[File, Option(metavar="FILE", help="Also check on these. Neither file is stored or sent.")] = None
+
+
+class OneDevice:
+    device: Annotated[
+        str, Option(metavar="auto|cpu|cuda[:N]", help="auto takes the GPU, or the CPU if there is none.")
+    ] = "auto"
+    unconfined: Annotated[
+        bool, Option("--unconfined", help="Run generated code even where this kernel cannot confine it fully.")
+    ] = False
+
+
+class Devices(OneDevice):
+    device: Annotated[
+        str, Option(metavar=_DEVICES, help="auto takes one GPU, or the CPU if there is none; all, every GPU.")
+    ] = "auto"
+    ray: Annotated[Text, Option(metavar="ADDRESS", help="Judge on the devices of a running Ray cluster.")] = None
+
+
+class StoredDevices(Devices):
+    device: Annotated[str, Option(metavar=_DEVICES, help="auto takes the kind of device that the run used.")] = "auto"
+
+
+class RunDir:
+    run_dir: Annotated[File, Option(metavar="DIR", help="Where to store the run; by default, under ./runs.")] = None
+
+
+class Json:
+    json: Annotated[bool, Option("--json", help="Only JSON on standard output; progress on standard error.")] = False

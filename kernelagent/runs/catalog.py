@@ -9,20 +9,18 @@ from pathlib import Path
 
 from kernelagent.errors import MachineError, UsageError
 from kernelagent.runs.batch.record import Batch
-from kernelagent.runs.batch.store import MANIFEST, is_batch, read_batch
+from kernelagent.runs.batch.result import BatchResult, batch_result
+from kernelagent.runs.batch.store import BATCH, is_batch, read_batch
 from kernelagent.runs.record import Run
-from kernelagent.runs.store import HEADER, read_header, read_run
-from kernelagent.schema.task import Task
+from kernelagent.runs.result import Result, result_of
+from kernelagent.runs.store import RUN, read_run
 
 RUNS = Path("runs")
 
 
-def new_folder(task: Task) -> Path:
-    return new_folder_named(re.sub(r"[^A-Za-z0-9_]+", "_", task.name)[:60])
-
-
-def new_folder_named(name: str) -> Path:
+def new_folder(name: str) -> Path:
     """Creates a folder under `./runs` that no other process has taken."""
+    name = re.sub(r"[^A-Za-z0-9_]+", "_", name)[:60]
     try:
         return _new_entry(f"{name}-{datetime.now():%Y%m%d-%H%M%S}", Path.mkdir)
     except OSError as error:
@@ -55,8 +53,17 @@ def _new_entry(stem: str, create: Callable[[Path], None]) -> Path:
 
 def stored_runs() -> list[Path]:
     """The runs and batches under `./runs`, oldest first."""
-    folders = {file.parent for name in (HEADER, MANIFEST) for file in RUNS.glob(f"*/{name}")}
+    folders = {file.parent for name in (RUN.header, BATCH.header) for file in RUNS.glob(f"*/{name}")}
     return sorted(folders, key=lambda run: (_age(run), run))
+
+
+def read_stored(path: Path) -> Run | Batch:
+    return read_batch(path) if is_batch(path) else read_run(path)
+
+
+def stored_result(stored: Run | Batch) -> Result | BatchResult:
+    """What `--json` prints for it."""
+    return batch_result(stored) if isinstance(stored, Batch) else result_of(stored)
 
 
 def read_stored_runs() -> dict[Path, Run | Batch | UsageError]:
@@ -64,7 +71,7 @@ def read_stored_runs() -> dict[Path, Run | Batch | UsageError]:
     runs: dict[Path, Run | Batch | UsageError] = {}
     for path in stored_runs():
         try:
-            runs[path] = read_batch(path) if is_batch(path) else read_run(path)
+            runs[path] = read_stored(path)
         except UsageError as error:
             runs[path] = error
     return runs
@@ -72,7 +79,7 @@ def read_stored_runs() -> dict[Path, Run | Batch | UsageError]:
 
 def find_run(name: str) -> Path:
     """`name` is a path, `latest`, or the start of one name under `./runs`."""
-    if os.path.lexists(Path(name, HEADER)) or is_batch(Path(name)):
+    if RUN.is_at(Path(name)) or is_batch(Path(name)):
         return Path(name)
     runs = stored_runs()
     if name == "latest" and runs:
@@ -86,12 +93,14 @@ def find_run(name: str) -> Path:
             f"{name!r} fits {len(matches)} runs, such as {matches[-2]} and {matches[-1]}. Give more of it."
         )
     hint = "`kernelagent runs` lists those under ./runs" if runs else "There is none under ./runs"
-    raise UsageError(f"There is no run {name!r}. {hint}; for one stored elsewhere, give the folder with its {HEADER}.")
+    raise UsageError(
+        f"There is no run {name!r}. {hint}; for one stored elsewhere, give the folder with its {RUN.header}."
+    )
 
 
 def _age(run: Path) -> float:
     try:
-        return (read_batch(run).manifest if is_batch(run) else read_header(run)).created.timestamp()
+        return (BATCH if is_batch(run) else RUN).read_header(run).created.timestamp()
     except UsageError:
         # A damaged run keeps its place, so that `latest` reports it instead of quietly taking an older one.
         return run.stat().st_mtime

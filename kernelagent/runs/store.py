@@ -1,32 +1,25 @@
 """A run's folder. docs/run-format.md describes the files."""
 
 import contextlib
-import fcntl
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from kernelagent.errors import MachineError, UsageError
 from kernelagent.runs.exchange import Reply, Request
 from kernelagent.runs.folder import Damaged, Folder
+from kernelagent.runs.layout import Layout
 from kernelagent.runs.migrations import since
 from kernelagent.runs.record import FORMAT, Attempt, Bench, Header, Plan, Run, SweepPoint
 from kernelagent.schema.profile import Trace
 from kernelagent.schema.task import Task
 from kernelagent.schema.verdict import Verdict
 
-HEADER = "run.json"
+RUN = Layout("run", Header, written_first={"task", "benches"})
 BEST = "best.py"
-LOCK = ".kernelagent-lock"
 REPLY_RESERVE_BYTES = 2 << 20
 T = TypeVar("T")
-
-
-class _Versioned(BaseModel):
-    format: int
 
 
 class _Sweep(BaseModel):
@@ -35,8 +28,7 @@ class _Sweep(BaseModel):
 
 def read_run(path: Path) -> Run:
     """The run at `path` as it stands. It takes no lock and writes nothing."""
-    header = read_header(path)
-    folder = migrated(Folder(path), HEADER, FORMAT)
+    header, folder = RUN.read_header(path), RUN.migrated(path)
     bench = f"benches/{header.bench}.json"
     ids = [name for name in folder.names("attempts") if name.isascii() and name.isdigit()]
     attempts = (_read_attempt(folder, id, header.bench) for id in sorted(ids, key=int))
@@ -52,22 +44,6 @@ def read_run(path: Path) -> Run:
     return run
 
 
-def read_header(path: Path) -> Header:
-    folder = Folder(path)
-    if not (header := migrated(folder, HEADER, FORMAT).model(HEADER, Header)):
-        raise UsageError(f"{path} is not a run: it has no {HEADER}. `kernelagent runs` lists the stored runs.")
-    return header
-
-
-def migrated(folder: Folder, name: str, known: int) -> Folder:
-    """The folder, read through the migrations from the format that this file names. A later one is refused."""
-    if (found := folder.model(name, _Versioned)) and found.format > known:
-        raise UsageError(
-            f"{folder.root} has format {found.format}, and this version reads up to {known}. Upgrade kernelagent."
-        )
-    return Folder(folder.root, [migration.of_object for migration in since(found.format if found else known)])
-
-
 def _read_task(folder: Folder, header: Header) -> Task:
     def source(name: str) -> str:
         return _needed(folder, f"task/{name}", folder.text(f"task/{name}"))
@@ -75,7 +51,7 @@ def _read_task(folder: Folder, header: Header) -> Task:
     try:
         return Task(filename=header.task, source=source(header.task), helpers={n: source(n) for n in header.helpers})
     except ValidationError as error:
-        raise folder.damaged(HEADER, error.errors()[0]["msg"]) from None
+        raise folder.damaged(RUN.header, error.errors()[0]["msg"]) from None
 
 
 def _read_attempt(folder: Folder, id: str, bench: int) -> Attempt | None:
@@ -131,7 +107,7 @@ class Store:
         header = Header.model_validate({**dict(self.run.header), **changes})
         if _asks_for_more(header, self.run.header):
             header.renewed = self.run.last_number
-        self._folder.write(HEADER, header)
+        self._folder.write(RUN.header, header)
         self.run.header = header
 
     def change_bench(self, bench: Bench) -> None:
@@ -246,56 +222,15 @@ def _asks_for_more(new: Header, old: Header) -> bool:
 
 @contextlib.contextmanager
 def create_run(path: Path, header: Header, task: Task, bench: Bench) -> Iterator[Store]:
-    with claimed(path, require_vacant) as folder:
+    with RUN.claimed(path) as folder:
         for name, source in {task.filename: task.source, **task.helpers}.items():
             folder.write(f"task/{name}", source)
         folder.write(f"benches/{header.bench}.json", bench)
-        folder.write(HEADER, header)  # Last, because it is what makes the folder a run.
+        folder.write(RUN.header, header)  # Last, because it is what makes the folder a run.
         yield Store(Run(folder=path, header=header, task=task, bench=bench))
 
 
 @contextlib.contextmanager
 def open_run(path: Path) -> Iterator[Store]:
-    read_header(path)  # No lock file is left in a folder that is not a run.
-    with locked(Folder(path)):
+    with RUN.locked(path):
         yield Store(read_run(path))
-
-
-def require_vacant(path: Path) -> None:
-    """A new run needs a folder that is absent, empty, or left by a kill before its run began."""
-    if path.is_file():
-        raise UsageError(f"{path} is a file. Name a new or empty folder with --run-dir.")
-    names = set(Folder(path).names("."))
-    if HEADER in names:
-        raise UsageError(f"{path} already holds a run. Go on with `kernelagent resume`, or name another --run-dir.")
-    if names and not (LOCK in names and names <= {LOCK, "task", "benches", f".{HEADER}.draft"}):
-        raise UsageError(f"{path} is not empty. Name a new or empty folder with --run-dir.")
-
-
-@contextlib.contextmanager
-def claimed(path: Path, require_vacant: Callable[[Path], None]) -> Iterator[Folder]:
-    """A new folder, locked. It is looked at again under the lock, since another process may have been quicker."""
-    require_vacant(path)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise MachineError(f"Cannot create {path}: {error.strerror}. Name another place with --run-dir.") from None
-    folder = Folder(path)
-    with locked(folder):
-        require_vacant(path)
-        yield folder
-
-
-@contextlib.contextmanager
-def locked(folder: Folder) -> Iterator[None]:
-    """The kernel drops the lock when its process dies, so none is ever stale."""
-    with contextlib.ExitStack() as stack:
-        try:
-            descriptor = os.open(folder.path(LOCK), os.O_RDWR | os.O_CREAT, 0o666)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"Another process is working on {folder.root}. Wait for it, or stop it.") from None
-        except OSError as error:
-            raise MachineError(f"Cannot lock {folder.root}: {error.strerror}. Use a writable folder.") from None
-        yield

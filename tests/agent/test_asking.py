@@ -9,14 +9,11 @@ from in_process import Lent, call
 from sample_runs import NO_CODE, QUICK, TASK, WRONG, fenced, write_task
 from scripted_server import Response, ScriptedServer, delta, error, limited, reply
 
-from kernelagent.agent.batch.optimize import optimize_batch
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.options import Author, Target
+from kernelagent.agent.optimize import optimize_batch
+from kernelagent.agent.options import read_options
 from kernelagent.errors import EndpointError
-from kernelagent.runs.batch.record import Limits
-from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.store import read_run
-from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks.discovery import Found
 
 RUN = Path("run")
@@ -105,9 +102,8 @@ def test_when_the_credit_runs_out_a_batch_stores_the_replies_under_way():
 
     found = [Found(name=f"{name}.py", task=TASK.model_copy(update={"filename": f"{name}.py"})) for name in "ab"]
     with ScriptedServer(accepted, error(402, "No credit")) as server, pytest.raises(EndpointError, match="credit"):
-        author = Author(endpoint=EndpointSettings(model="m", base_url=server.url))
-        settings = JudgeSettings(baseline="eager")
-        optimize_batch(found, settings, Target(device="cpu"), author, Limits(attempts=2), RUN, Watching())
+        options = read_options("eager", model="m", base_url=server.url, attempts=2, run_dir=RUN)
+        optimize_batch(found, options, Watching())
     runs = [read_run(header.parent) for header in RUN.rglob("run.json")]
     assert [attempt.reply.text for run in runs for attempt in run.answered] == [NO_CODE]
     assert len(server.requests) == 2

@@ -10,7 +10,7 @@ import pytest
 from sample_runs import GOOD, NO_CODE, SLOW, TASK, WRONG, Watched, candidate, fenced, header
 from scripted_server import ScriptedServer, error, hang, reply
 
-from kernelagent.agent.authors import open_llm
+from kernelagent.agent.authors import open_authors
 from kernelagent.agent.evaluators import prepare
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author
@@ -33,13 +33,13 @@ def go(server, evaluator, budget, notes=None, folder=RUN, **settings):
     evaluator = evaluator if isinstance(evaluator, Watched) else Watched(evaluator)
     observer = Notes() if notes is None else notes
     author = Author(endpoint=EndpointSettings(model="scripted", base_url=server.url, **settings))
-    with open_llm(author, budget, observer) as (llm, endpoint):
+    with open_authors(author, observer, cost_limit=budget.max_cost) as (endpoint, llm_for, _):
         if not (folder / "run.json").exists():
             with create_run(folder, header(budget=budget, endpoint=endpoint), TASK, prepare(evaluator, TASK, observer)):
                 pass
         with open_run(folder) as store:
             store.save_header(budget=budget, stop=None)
-            search(store, llm, evaluator, observer)
+            search(store, llm_for(TASK.filename), evaluator, observer)
     assert read_run(folder) == store.run
     return store.run
 
@@ -218,8 +218,8 @@ def test_a_request_that_overflows_is_shortened_and_the_one_answered_is_stored(ev
 
 def test_a_context_that_is_given_leaves_room_for_the_reply(evaluator):
     with ScriptedServer(NO_CODE) as server:
-        go(server, evaluator, Budget(attempts=1), context=2200)
-    assert len(prompt(server, 0)) <= 3 * 1100
+        go(server, evaluator, Budget(attempts=1), context=2800)
+    assert len(prompt(server, 0)) <= 3 * 1400
 
 
 def test_a_context_that_nothing_fits(evaluator):

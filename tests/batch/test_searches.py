@@ -10,7 +10,6 @@ from in_process import Lent
 from sample_runs import GOOD, NO_CODE, TASK, Watched, fenced, verdict, write_replies
 from scripted_server import ScriptedServer, error, hang, reply
 
-from kernelagent.agent.batch.optimize import optimize_batch, resume_batch
 from kernelagent.agent.batch.replay import replay_batch
 from kernelagent.agent.batch.share import Share
 from kernelagent.agent.batch.spending import Spending
@@ -19,9 +18,12 @@ from kernelagent.agent.llm.endpoint.client import Endpoint
 from kernelagent.agent.llm.endpoint.settings import resolve
 from kernelagent.agent.llm.interface import OutOfMoney, OutOfTime
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.options import Author, Target
+from kernelagent.agent.optimize import optimize_batch, resume
+from kernelagent.agent.options import Author, Options, Target
 from kernelagent.errors import UsageError
 from kernelagent.runs.batch.record import Limits
+from kernelagent.runs.batch.result import batch_result
+from kernelagent.runs.batch.store import read_batch
 from kernelagent.runs.exchange import EndpointSettings, Message, Request
 from kernelagent.runs.record import Plan
 from kernelagent.runs.store import open_run, read_run
@@ -72,7 +74,13 @@ def author(server):
 def start(author, count=2, **limits):
     tasks = [TASK.model_copy(update={"filename": f"{number}.py"}) for number in range(count)]
     found = [Found(name=f"t/{task.filename}", task=task) for task in tasks]
-    return optimize_batch(found, JudgeSettings(baseline="eager"), CPU, author, Limits(**limits), BATCH, Observer())
+    terms = {"settings": JudgeSettings(baseline="eager"), "limits": Limits(**limits), "dry_run": author is None}
+    options = Options(target=CPU, author=author or Author(), run_dir=BATCH, **terms)
+    return batch_result(optimize_batch(found, options, Observer()))
+
+
+def go_on(author, **limits):
+    return batch_result(resume(BATCH, Options(target=CPU, author=author, limits=Limits(**limits)), Observer()))
 
 
 def test_tasks_wait_for_replies_together_though_only_one_fits_the_evaluator(cramped):
@@ -101,7 +109,7 @@ def test_budgets_hold_for_each_task_and_in_total_across_resumes(cramped):
     with ScriptedServer(DOLLAR) as server:
         first = start(author(server), task_cost=2, max_cost=3)
         assert (first.stop, first.summary.overall.usage.cost_usd, len(server.requests)) == ("cost", 3, 3)
-        second = resume_batch(BATCH, CPU, author(server), Limits(max_cost=100), Observer())
+        second = go_on(author(server), max_cost=100)
     assert (second.stop, [len(task.attempts) for task in second.tasks], len(server.requests)) == ("done", [2, 2], 4)
 
 
@@ -109,9 +117,9 @@ def test_a_task_whose_files_ran_out_is_not_prepared_again_until_there_are_more(c
     files = Author(replies=write_replies(Path("replies"), NO_CODE))
     assert start(files, count=1).tasks[0].stop == "replies"
     cramped.most = 0
-    assert (resume_batch(BATCH, CPU, files, Limits(), Observer()).stop, cramped.most) == ("done", 0)
+    assert (go_on(files).stop, cramped.most) == ("done", 0)
     Path("replies/2.txt").write_text(NO_CODE)
-    assert len(resume_batch(BATCH, CPU, files, Limits(), Observer()).tasks[0].attempts) == 2
+    assert len(go_on(files).tasks[0].attempts) == 2
 
 
 def test_once_a_total_is_spent_no_task_that_waits_for_the_device_is_prepared(evaluator, monkeypatch):
@@ -130,7 +138,7 @@ def test_our_own_failure_on_a_given_winner_fails_its_task_in_a_replay(evaluator,
         store.save_verdict(store.save_candidate(Plan(number=1, round=0, goal="given"), GOOD), verdict(2.0))
     for outcome, state in [(2.0, "correct"), ("harness_error", "failed")]:
         watched.tamper = lambda *_, outcome=outcome: verdict(outcome)
-        (task,) = replay_batch(BATCH, CPU, Observer(), only_best=True, new_seeds=False).tasks
+        (task,) = replay_batch(read_batch(BATCH), CPU, Observer(), only_best=True, new_seeds=False).tasks
         assert (task.state, task.share_of_floor is not None) == (state, state == "correct")
 
 
@@ -140,10 +148,10 @@ def test_a_dry_run_asks_nothing_until_it_is_given_a_model_and_a_wrong_key_ends_i
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         (task,) = start(None, count=1).tasks
         assert (task.state, task.eager_ms > 0) == ("qualified", True)
-        assert resume_batch(BATCH, CPU, Author(), Limits(), Observer()).dry_run
+        assert go_on(Author()).dry_run
         assert server.requests == []
         with pytest.raises(UsageError, match="OPENAI_API_KEY") as raised:
-            resume_batch(BATCH, CPU, author(server), Limits(), Observer())
+            go_on(author(server))
     assert "kernelagent resume batch" in raised.value.__notes__[0]
 
 

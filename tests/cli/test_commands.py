@@ -9,6 +9,7 @@ from pathlib import Path
 
 import exporting
 import pytest
+from in_process import Lent, command
 from sample_runs import (
     GOOD,
     NO_CODE,
@@ -49,6 +50,11 @@ def run(optimized):
     return Path(shutil.copytree(optimized[1], "moved"))
 
 
+@pytest.fixture(autouse=True)
+def lent(evaluator, monkeypatch):
+    return Lent(evaluator, monkeypatch)
+
+
 def statuses(result):
     return [verdict["status"] for verdict in result["attempts"]]
 
@@ -79,7 +85,7 @@ def test_the_folder_holds_no_secret_and_no_path_of_this_machine(optimized):
 
 
 def test_show_gives_what_optimize_gave(optimized, run):
-    assert json.loads(kernelagent("show", run, "--json").stdout) == json.loads(optimized[0].stdout) | {"run": "moved"}
+    assert json.loads(command("show", run, "--json").stdout) == json.loads(optimized[0].stdout) | {"run": "moved"}
 
 
 def test_resume_on_other_hardware_measures_again_and_takes_a_larger_budget(optimized, run):
@@ -87,7 +93,7 @@ def test_resume_on_other_hardware_measures_again_and_takes_a_larger_budget(optim
     stored = json.loads(file.read_text())
     file.write_text(json.dumps(stored | {"machine": stored["machine"] | {"name": "Another"}}))
     replies = write_replies(Path("replies"), *["never read"] * 3, fenced(SLOW))
-    done = kernelagent("resume", run, "--attempts", 9, "--replies", replies, "--json")
+    done = command("resume", run, "--attempts", 9, "--replies", replies, "--json")
     result, before = json.loads(done.stdout), json.loads(optimized[0].stdout)
     assert (done.returncode, statuses(result), result["stop"]) == (0, ["wrong", "no_code", "ok", "ok"], "replies")
     assert result["best"]["candidate"] == "003"
@@ -98,7 +104,7 @@ def test_resume_on_other_hardware_measures_again_and_takes_a_larger_budget(optim
 
 def test_replay_uses_the_recorded_seeds_and_writes_nothing(run):
     before = files_of(run)
-    done = kernelagent("replay", run, "--json")
+    done = command("replay", run, "--json")
     result = json.loads(done.stdout)
     assert (done.returncode, statuses(result), result["changed"]) == (0, ["wrong", "no_code", "ok"], [])
     assert [now["seed"] for now in result["attempts"]] == [then["seed"] for then in result["recorded"]]
@@ -108,7 +114,7 @@ def test_replay_uses_the_recorded_seeds_and_writes_nothing(run):
 
 def test_replay_catches_a_record_that_is_not_true(run):
     shutil.copy(run / "attempts/001/reply.json", run / "attempts/003/reply.json")
-    done = kernelagent("replay", run, "--best", "--new-seeds", "--json")
+    done = command("replay", run, "--best", "--new-seeds", "--json")
     result = json.loads(done.stdout)
     assert (done.returncode, statuses(result), result["changed"], result["best"]) == (1, ["wrong"], ["003"], None)
     assert result["attempts"][0]["seed"] != result["recorded"][0]["seed"]
@@ -118,33 +124,30 @@ def test_replay_catches_a_record_that_is_not_true(run):
 def test_export_writes_once_unless_forced():
     with create_run(Path("run"), header(exporting.TASK), exporting.TASK, bench()) as store:
         add_attempt(store, 0.5, code=exporting.CANDIDATE)
-    done = kernelagent("export", "run", "-o", "fast.py", "--json")
+    done = command("export", "run", "-o", "fast.py", "--json")
     assert done.returncode == 0, done.stderr
     exported = json.loads(done.stdout)
     assert (exported["attempt"], exported["format"], exported["verdict"]["status"]) == ("001", "module", "ok")
     assert "Warning: " in done.stderr and "class ModelNew" in Path("fast.py").read_text()
-    again = kernelagent("export", "run", "-o", "fast.py")
+    again = command("export", "run", "-o", "fast.py")
     assert (again.returncode, "--force" in again.stderr) == (2, True)
 
 
-def test_check_prints_a_verdict_per_line_in_the_order_given():
+def test_check_prints_a_verdict_per_line_in_the_order_given(lent):
+    lent.slots = 3
     candidates = {"slow.py": SLOW, "broken.py": "def (", "wrong.py": WRONG}
     for name, source in candidates.items():
         Path(name).write_text(source)
-    done = kernelagent("check", write_task(), *candidates, "--baseline", "eager", "--json", env=without_a_gpu())
+    done = command("check", write_task(), *candidates, "--baseline", "eager", "--json")
     found = [(verdict["candidate"], verdict["status"]) for verdict in json_lines(done.stdout)]
     assert (done.returncode, found) == (1, [("slow.py", "ok"), ("broken.py", "build_error"), ("wrong.py", "wrong")])
     assert "No NVIDIA GPU was found" in done.stderr
 
 
-def without_a_gpu():
-    return os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-
-
 def test_a_task_that_does_not_qualify_costs_no_token_and_leaves_no_folder():
     Path("zeros.py").write_text(TASK.source.replace("3 * x", "torch.zeros_like(x)"))
     with ScriptedServer(NO_CODE) as server:
-        done = kernelagent("optimize", "zeros.py", "--model", "m", "--base-url", server.url, *QUICK)
+        done = command("optimize", "zeros.py", "--model", "m", "--base-url", server.url, *QUICK)
     assert (done.returncode, server.requests, Path("runs").exists()) == (2, [], False)
     assert "zeros.py cannot be used" in done.stderr
 
@@ -179,4 +182,4 @@ def test_the_python_api_works_as_in_a_notebook():
     assert done.returncode == 0, done.stderr
     verdict, result = json_lines(done.stdout)
     assert (verdict["status"], statuses(result), result["best"]) == ("ok", ["no_code"], None)
-    assert result == json.loads(kernelagent("show", "latest", "--json").stdout)
+    assert result == json.loads(command("show", "latest", "--json").stdout)

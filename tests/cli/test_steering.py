@@ -50,7 +50,6 @@ def test_a_dry_run_shows_what_is_then_sent_and_stores_nothing():
         call("optimize", *options, "--model", "m", "--base-url", server.url)
     system, user = (message["content"] for message in server.requests[0].body["messages"])
     assert "First." in user and "Second." in user
-    # Each traces the reference anew, so the times differ.
     assert all(re.sub(r"[\d.]+", "", text.strip()) in re.sub(r"[\d.]+", "", output) for text in (system, user))
 
 

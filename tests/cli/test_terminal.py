@@ -4,12 +4,13 @@ import io
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from in_process import call
+from in_process import Lent, call
 from sample_runs import (
     KERNELAGENT,
     NO_CODE,
@@ -145,7 +146,8 @@ def test_report_says_where_it_wrote():
     assert "kernelagent report 'my run'" in call("show", "my run")[1]
 
 
-def test_doctor_fails_only_on_what_stops_the_work(monkeypatch):
+def test_doctor_fails_only_on_what_stops_the_work(evaluator, monkeypatch):
+    Lent(evaluator, monkeypatch)
     status, output, _ = call("doctor", "--json")
     assert (status, json.loads(output)["ready"]) == (0, True)
     monkeypatch.setenv("KERNELAGENT_CACHE", str(write_task().resolve() / "cache"))
@@ -185,11 +187,13 @@ def test_streams_that_fail_give_no_traceback(options):
     assert (full.returncode, len(full.stderr.splitlines()), "No space left" in full.stderr) == (4, 1, True)
 
 
-def test_the_manual_has_every_command_and_option():
-    manual = (Path(__file__).parents[2] / "docs/commands.md").read_text()
-    for name in [command.callback.__name__ for command in app.registered_commands]:
-        options = set(re.findall(r"--[a-z-]+", call(name, "--help")[1]))
-        assert [word for word in [f"kernelagent {name}", *options] if word not in manual] == []
+def test_the_reference_of_options_is_current():
+    docs = Path(__file__).parents[2] / "docs"
+    page = runpy.run_path(docs / "generate_options.py")["render"]()
+    assert page == (docs / "options.md").read_text(), "Run python docs/generate_options.py"
+    for name in [command.name for command in app.registered_commands]:
+        options = set(re.findall(r"--[a-z-]+", call(name, "--help")[1])) - {"--help"}
+        assert [word for word in [f"kernelagent {name}", *options] if word not in page] == []
 
 
 def test_the_next_commands_repeat_the_flags_that_are_not_stored():

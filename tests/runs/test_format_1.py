@@ -4,7 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-from sample_runs import NO_CODE, json_lines, kernelagent, write_replies
+from in_process import Lent, command
+from sample_runs import NO_CODE, json_lines, write_replies
 
 from kernelagent.runs.report.page import render_report
 from kernelagent.runs.store import read_run
@@ -22,7 +23,7 @@ def test_it_opens():
     assert run.usage.cost_usd > 0 and run.attempts[1].reply.cut_off
     assert run.settings.frozen_weights
     assert "The winner: attempt 004" in render_report(run)
-    assert json.loads(kernelagent("show", FROZEN, "--json").stdout)["best"]["candidate"] == "004"
+    assert json.loads(command("show", FROZEN, "--json").stdout)["best"]["candidate"] == "004"
 
 
 def test_it_keeps_the_figures_that_it_stored():
@@ -46,10 +47,11 @@ def test_it_keeps_the_winner_that_it_reported_even_if_another_took_less_time():
     assert read_run(Path("run")).best.id == "002"
 
 
-def test_it_can_be_resumed():
+def test_it_can_be_resumed(evaluator, monkeypatch):
+    Lent(evaluator, monkeypatch)
     shutil.copytree(FROZEN, "run")
     replies = write_replies(Path("replies"), *[NO_CODE] * 5)
-    done = kernelagent("resume", "run", "--replies", replies, "--attempts", 5, "--json")
+    done = command("resume", "run", "--replies", replies, "--attempts", 5, "--json")
     assert done.returncode == 0, done.stderr
     assert [verdict["status"] for verdict in json_lines(done.stdout)[0]["attempts"]] == [*STATUSES, "no_code"]
     run = read_run(Path("run"))
@@ -57,7 +59,8 @@ def test_it_can_be_resumed():
     assert Path("run/attempts/004/recheck-1.json").read_bytes() == (FROZEN / "attempts/004/recheck-1.json").read_bytes()
 
 
-def test_a_waiting_run_with_sizes_steering_and_a_sweep_opens_and_takes_its_reply():
+def test_a_waiting_run_with_sizes_steering_and_a_sweep_opens_and_takes_its_reply(evaluator, monkeypatch):
+    Lent(evaluator, monkeypatch)
     shutil.copytree(FROZEN.with_name("format_1_search"), "run")
     run = read_run(Path("run"))
     given, tuned, pending = run.attempts
@@ -70,12 +73,12 @@ def test_a_waiting_run_with_sizes_steering_and_a_sweep_opens_and_takes_its_reply
     assert any(kernel.own for kernel in tuned.trace.kernels)
     assert "The winner: attempt 002" in render_report(run)
     Path("double-003-c640c0f1b6.md").write_text(NO_CODE)
-    done = kernelagent("resume", "run", "--replies", "double-003-c640c0f1b6.md", "--attempts", 1, "--json")
+    done = command("resume", "run", "--replies", "double-003-c640c0f1b6.md", "--attempts", 1, "--json")
     assert done.returncode == 0, done.stderr
     assert [verdict["status"] for verdict in json_lines(done.stdout)[0]["attempts"]] == ["no_code"]
 
 
 def test_a_batch_opens():
-    tasks = json.loads(kernelagent("show", FROZEN.with_name("format_1_batch"), "--json").stdout)["tasks"]
+    tasks = json.loads(command("show", FROZEN.with_name("format_1_batch"), "--json").stdout)["tasks"]
     assert {each["task"]: each["state"] for each in tasks} == {"tasks/double.py": "correct", "tasks/zero.py": "refused"}
     assert tasks[0]["best"]["status"] == "ok" and "same output" in tasks[1]["error"]

@@ -11,8 +11,9 @@ from sample_runs import TASK, add_attempt, bench, files_of, header, stored_run, 
 from kernelagent.errors import MachineError, UsageError
 from kernelagent.runs.catalog import find_run, new_folder, read_stored_runs
 from kernelagent.runs.exchange import EndpointSettings, Reply, Request
+from kernelagent.runs.layout import LOCK
 from kernelagent.runs.record import Plan
-from kernelagent.runs.store import LOCK, create_run, open_run, read_run
+from kernelagent.runs.store import create_run, open_run, read_run
 from kernelagent.schema.task import Task
 
 RUN = Path("run")
@@ -187,4 +188,4 @@ def test_a_damaged_run_hides_no_other_and_is_not_passed_over():
 
 
 def test_runs_begun_in_the_same_second_get_folders_of_their_own():
-    assert len({new_folder(TASK) for _ in range(3)}) == 3
+    assert len({new_folder("task") for _ in range(3)}) == 3

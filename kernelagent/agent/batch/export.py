@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from kernelagent.agent.batch.share import Share, sharing
 from kernelagent.agent.batch.turns import Turns
-from kernelagent.agent.evaluators import evaluator_for_batch
+from kernelagent.agent.evaluators import evaluator_for
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Target
 from kernelagent.errors import KernelAgentError, UsageError
@@ -53,7 +53,7 @@ def export_batch(
             return str(error)
 
     result = BatchExported(path=output, exported={}, errors={}, skipped=[t.task for t in tasks if t.task not in runs])
-    with evaluator_for_batch(batch, target) as evaluator, sharing(evaluator) as (turns, pool):
+    with evaluator_for(batch, target) as evaluator, sharing(evaluator) as (turns, pool):
         outcomes = pool.map(lambda name: export_task(name, turns), runs)
         for count, name in enumerate(runs, 1):
             observer.stage(f"Building and checking export {count} of {len(runs)}, for {name}")

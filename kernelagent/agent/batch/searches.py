@@ -4,20 +4,20 @@ import itertools
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 
-from kernelagent.agent.batch.authors import Authors
+from kernelagent.agent.authors import Authors
 from kernelagent.agent.batch.share import Moved, Share, sharing
 from kernelagent.agent.batch.spending import Metered, Spending
 from kernelagent.agent.batch.turns import Turns
-from kernelagent.agent.evaluators import cause_of, prepare
+from kernelagent.agent.evaluators import failure, prepare
+from kernelagent.agent.job import new_header
 from kernelagent.agent.observer import Observer, TaskObserver
-from kernelagent.agent.optimize import new_header
 from kernelagent.agent.search.loop import search
 from kernelagent.agent.search.resuming import awaits_a_verdict, settle_on
-from kernelagent.errors import KernelAgentError, TaskError
+from kernelagent.errors import KernelAgentError
 from kernelagent.runs.batch.record import Entry
 from kernelagent.runs.batch.result import task_result
 from kernelagent.runs.batch.store import BatchStore, has_run, read_source, run_folder
-from kernelagent.runs.record import Bench
+from kernelagent.runs.record import Bench, Header, Steering
 from kernelagent.runs.store import Store, create_run, open_run, read_run
 from kernelagent.sandbox.evaluator import Evaluator
 from kernelagent.schema.task import Task
@@ -27,6 +27,11 @@ MAX_FAILURES = 5
 """Of the endpoint or the machine, in a row. After these the cause is unlikely to lie with any one task."""
 CLOCK_SECONDS = 10
 """How much of the time spent a kill can lose."""
+
+
+def steering_for(batch: Steering, run: Header) -> Steering:
+    """A task keeps the candidates that it was given on its own."""
+    return batch.model_copy(update={"start_from": run.steering.start_from})
 
 
 class _TooLate(Exception):
@@ -95,10 +100,10 @@ class Searches:
             raise _TooLate
 
     def _fail(self, entry: Entry, error: KernelAgentError) -> None:
-        refused = isinstance(error, TaskError)
-        entry = self._store.save_error(entry, without_folders(cause_of(error)), refused=refused)
+        failed = failure(entry.name, error)
+        entry = self._store.save_error(entry, without_folders(failed.error or ""), refused=failed.state == "refused")
         self._observer.task_ended(task_result(self._batch, entry))
-        if not refused and (error in self._spending.never_answered or next(self._failures) >= MAX_FAILURES):
+        if not entry.refused and (error in self._spending.never_answered or next(self._failures) >= MAX_FAILURES):
             raise error
 
     def _work_on(self, entry: Entry, turns: Turns) -> None:
@@ -107,7 +112,7 @@ class Searches:
         with share, ExitStack() as stack:
             bench = prepare(share, task, observer)
             store = self._open(entry, task, bench, stack)
-            llm = Metered(self._authors(entry.name), self._spending)
+            llm = Metered(self._authors.llm_for(entry.name), self._spending)
             while not self._batch.manifest.dry_run:
                 settle_on(store, bench, observer)
                 with suppress(Moved):
@@ -118,7 +123,7 @@ class Searches:
         manifest, folder = self._batch.manifest, run_folder(self._batch, entry)
         if has_run(self._batch, entry):
             store = stack.enter_context(open_run(folder))
-            budget, steering = manifest.limits.per_task, manifest.steering_for(store.run.header)
+            budget, steering = manifest.limits.per_task, steering_for(manifest.steering, store.run.header)
             store.save_header(budget=budget, steering=steering, endpoint=manifest.endpoint, stop=None)
             return store
         header = new_header(task, manifest.settings, manifest.endpoint, manifest.limits.per_task, manifest.steering)

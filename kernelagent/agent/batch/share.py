@@ -1,18 +1,21 @@
 """One task's share of a batch's evaluator. To the search it is an evaluator like any other."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from kernelagent.agent.batch.turns import Turn, Turns
 from kernelagent.agent.search.judging import judged_at_once
-from kernelagent.errors import MachineError
-from kernelagent.sandbox.evaluator import Evaluator, Rival, Stage
+from kernelagent.agent.search.threads import thread_pool
+from kernelagent.errors import KernelAgentError, MachineError
+from kernelagent.sandbox.evaluator import Evaluator
 from kernelagent.schema.preparation import Machine, Preparation
 from kernelagent.schema.profile import Trace
 from kernelagent.schema.task import Task
 from kernelagent.schema.verdict import Verdict
+
+Outcome = TypeVar("Outcome")
 
 
 class Moved(MachineError):
@@ -55,31 +58,10 @@ class Share:
         with self._prepared_turn(task):
             return self._evaluator.autotune(task, wait=wait)
 
-    def evaluate(
-        self,
-        task: Task,
-        source: str,
-        seed: int,
-        *,
-        sanitize: bool = False,
-        stock: bool = False,
-        quick: bool = False,
-        every_size: bool = False,
-        rival: Rival | None = None,
-        on_stage: Callable[[Stage], None] | None = None,
-    ) -> Verdict:
+    def evaluate(self, task: Task, source: str, seed: int, **options: Any) -> Verdict:
         with self._prepared_turn(task) as turn:
-            return self._evaluator.evaluate(
-                task,
-                source,
-                seed,
-                sanitize=sanitize,
-                stock=stock,
-                quick=quick,
-                every_size=every_size,
-                rival=rival,
-                on_stage=lambda stage: self._turns.reached(turn, stage),
-            )
+            options["on_stage"] = lambda stage: self._turns.reached(turn, stage)
+            return self._evaluator.evaluate(task, source, seed, **options)
 
     def trace(self, task: Task, source: str | None = None) -> Trace:
         with self._prepared_turn(task):
@@ -113,10 +95,22 @@ class Share:
 @contextmanager
 def sharing(evaluator: Evaluator, threads: int | None = None) -> Iterator[tuple[Turns, ThreadPoolExecutor]]:
     """By default, with as many threads as work that never waits for an LLM can use."""
-    pool = ThreadPoolExecutor(threads or min(evaluator.slots, evaluator.capacity), thread_name_prefix="task")
-    with closing(Turns(evaluator)) as turns:
+    threads = threads or min(evaluator.slots, evaluator.capacity)
+    with closing(Turns(evaluator)) as turns, thread_pool(threads) as pool:
+        yield turns, pool
+
+
+def each_task(
+    evaluator: Evaluator, tasks: Mapping[str, Task], work: Callable[[str, Evaluator], Outcome]
+) -> Iterator[tuple[str, Outcome | KernelAgentError]]:
+    """Does for many tasks, side by side, what `work` does for one. The outcomes come in the tasks' order."""
+
+    def outcome(name: str) -> Outcome | KernelAgentError:
         try:
-            yield turns, pool
-        finally:
-            # Not waited for: after Ctrl-C, it is closing the evaluator that ends the calls under way.
-            pool.shutdown(wait=False, cancel_futures=True)
+            with Share(turns, tasks[name]) as share:
+                return work(name, share)
+        except KernelAgentError as error:
+            return error
+
+    with sharing(evaluator) as (turns, pool):
+        yield from zip(tasks, pool.map(outcome, tasks), strict=True)

@@ -11,12 +11,6 @@ from kernelagent.runs.batch.record import Limits
 from kernelagent.runs.exchange import Reply, Request, Usage
 
 
-def spent_total(limits: Limits, cost: float, seconds: float) -> Literal["cost", "minutes"] | None:
-    if limits.max_cost and cost >= limits.max_cost:
-        return "cost"
-    return "minutes" if limits.max_minutes and seconds >= 60 * limits.max_minutes else None
-
-
 class Spending:
     def __init__(self, limits: Limits, cost: float, seconds: float) -> None:
         self._limits, self._cost, self._began = limits, cost, time.monotonic() - seconds
@@ -37,7 +31,7 @@ class Spending:
 
     @property
     def stop(self) -> Literal["cost", "minutes"] | None:
-        return spent_total(self._limits, self._cost, self.seconds)
+        return self._limits.spent(self._cost, self.seconds)
 
     def complete(self, llm: LLM, request: Request, seconds: float | None) -> Reply:
         """`seconds` are the task's own, and run while it waits for its place."""

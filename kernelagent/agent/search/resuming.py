@@ -31,14 +31,6 @@ def awaits_a_verdict(run: Run) -> bool:
     return any(not attempt.judged for attempt in run.arrived) or bool(run.best and not run.best.recheck)
 
 
-def note_if_late(more: Steering, observer: Observer, *, is_pending: bool) -> None:
-    if is_pending and (more.hints or more.templates):
-        observer.note(
-            "Requests that are pending stay as they are, since their replies may be on the way. "
-            "New hints and templates apply from the next round."
-        )
-
-
 def settle_on(store: Store, bench: Bench, observer: Observer) -> None:
     """Verdicts count together only if one machine gave them, on the same checks."""
     then, now = store.run.preparation, bench.preparation

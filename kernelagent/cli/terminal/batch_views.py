@@ -9,8 +9,7 @@ from kernelagent.cli.terminal.screen import Part, Screen
 from kernelagent.runs import wording
 from kernelagent.runs.batch import wording as words
 from kernelagent.runs.batch.record import Batch
-from kernelagent.runs.batch.result import BatchReplay, BatchResult, TaskResult, summary_of
-from kernelagent.runs.exchange import EndpointSettings
+from kernelagent.runs.batch.result import BatchReplay, TaskResult, batch_result, summary_of
 
 if TYPE_CHECKING:
     from kernelagent.agent.batch.export import BatchExported
@@ -58,12 +57,11 @@ def tasks(screen: Screen, tasks: list[TaskResult], *, dry_run: bool = False) -> 
         screen.line((words.METHOD, "dim"))
     screen.line()
     devices = words.devices(tasks)
-    screen.line((words.states(tasks), "bold"), f" Measured on: {devices}." * bool(devices))
+    screen.line((f"{words.states(tasks)}.", "bold"), f" Measured on: {devices}." * bool(devices))
 
 
-def summary(
-    screen: Screen, result: BatchResult, endpoint: EndpointSettings | None, target: Target, author: Author
-) -> None:
+def summary(screen: Screen, batch: Batch, target: Target, author: Author) -> None:
+    result, endpoint = batch_result(batch), batch.manifest.endpoint
     tasks(screen, result.tasks, dry_run=result.dry_run)
     screen.line(f"{words.STOPS[result.stop]} Spent: {wording.spent(result.summary.overall.usage)}.")
     if result.stop == "waiting":
@@ -88,12 +86,6 @@ def exported(screen: Screen, result: "BatchExported") -> None:
         screen.line((task, "bold"), ": ", ("not written. ", "red"), error)
     counts = f"{len(result.exported)} written, {len(result.errors)} failed"
     screen.line((f"{counts}, {len(result.skipped)} with no correct candidate.", "bold"))
-
-
-def listed(result: BatchResult) -> list[Part]:
-    """The last two cells of its row among the runs."""
-    attempts = sum(len(task.attempts) for task in result.tasks)
-    return [str(attempts), f"a batch of {words.states(result.tasks)[:-1]}" + " (unfinished)" * (not result.stop)]
 
 
 def _state(task: TaskResult) -> Part:

@@ -35,7 +35,8 @@ def asker_of(run: Run) -> Path:
 
 
 def for_run(run: Run, target: Target, author: Author) -> dict[str, str]:
-    flags, steps = [*target.flags, *_tensors_to_name(run, target)], {}
+    tensors = [word for flag in target.lacks(run.preparation) for word in (flag, "FILE")]
+    flags, steps = [*target.flags, *tensors], {}
     if run.header.stop == "waiting":
         return _waiting(asker_of(run), flags)
     if run.best:
@@ -44,10 +45,6 @@ def for_run(run: Run, target: Target, author: Author) -> dict[str, str]:
         steps["see what went wrong"] = wording.command("show", run.folder, run.arrived[-1].id)
     steps["see every attempt in a browser"] = wording.command("report", run.folder)
     return steps | {"search further": wording.command("resume", run.folder, *_further(run, author), *flags)}
-
-
-def _tensors_to_name(run: Run, target: Target) -> list[str]:
-    return [word for word in target.lacks(run.preparation).split() if word != "and"]
 
 
 def _further(run: Run, author: Author) -> list[object]:

@@ -4,6 +4,7 @@ import sys
 import time
 from typing import Self
 
+from pydantic import BaseModel
 from rich.console import Group
 from rich.live import Live
 from rich.spinner import Spinner
@@ -11,9 +12,11 @@ from rich.spinner import Spinner
 from kernelagent.agent.observer import Observer
 from kernelagent.cli.terminal import batch_views, views
 from kernelagent.cli.terminal.screen import Screen, print_json, status, text
+from kernelagent.errors import KernelAgentError
 from kernelagent.runs import wording
 from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.batch.result import TaskResult
+from kernelagent.runs.catalog import stored_result
 from kernelagent.runs.exchange import Usage
 from kernelagent.runs.record import Attempt, Run, total_usage
 from kernelagent.schema.verdict import Verdict
@@ -23,8 +26,7 @@ class Progress(Observer):
     def __init__(self, *, json: bool) -> None:
         self.screen = Screen(sys.stderr if json else sys.stdout)
         self._json = json
-        self.run: Run | None = None
-        self.batch: Batch | None = None
+        self.stored: Run | Batch | None = None
         self._due = 0
         self._ended: list[bool] = []
         """For each task of a batch that has had its turn, whether it went well."""
@@ -52,15 +54,26 @@ class Progress(Observer):
             self._live.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """With `json`, a run that is cut short is printed as far as it got."""
         self._has_ended = True
         self._live.stop()
+        if self._json and self.stored and isinstance(error, KernelAgentError | KeyboardInterrupt):
+            print_json(stored_result(self.stored))
 
-    def started(self, run: Run) -> None:
-        self.run = run
-        views.describe(self.screen, run)
-        if run.answered:
-            self.screen.line(("Stored     ", "dim"), f"{len(run.answered)} of the attempts; {wording.spent(run.usage)}")
+    def output(self, result: BaseModel) -> None:
+        if self._json:
+            print_json(result)
+
+    def started(self, stored: Run | Batch, tasks: int = 1) -> None:
+        self.stored, self._due = stored, tasks
+        if isinstance(stored, Batch):
+            batch_views.describe(self.screen, stored)
+            self.stage(f"{'Qualifying' if stored.manifest.dry_run else 'Working on'} {tasks} of the tasks")
+            return
+        views.describe(self.screen, stored)
+        if stored.answered:
+            self.screen.facts({"Stored": f"{len(stored.answered)} of the attempts; {wording.spent(stored.usage)}"})
 
     def stage(self, text: str) -> None:
         if not (self._is_live or self._has_ended) and text != self._stage:
@@ -77,24 +90,14 @@ class Progress(Observer):
             self._told.add(text)
             self.screen.line(("Note: ", "yellow"), text)
 
-    def batch_started(self, batch: Batch, tasks: int) -> None:
-        self.batch, self._due = batch, tasks
-        batch_views.describe(self.screen, batch)
-        self.stage(f"{'Qualifying' if batch.manifest.dry_run else 'Working on'} {tasks} of the tasks")
-
-    def task_judged(self, task: str, attempt: Attempt) -> None:
-        if attempt.reply and not attempt.recheck:
-            self._replies.append(attempt.reply.usage)
-        self._judged(f"{task} {attempt.id}", attempt)
-
     def task_ended(self, result: TaskResult) -> None:
         self._ended.append(result.state in ("correct", "qualified"))
         batch_views.ended(self.screen, result)
 
-    def judged(self, attempt: Attempt) -> None:
-        self._judged(attempt.id, attempt)
-
-    def _judged(self, label: str, attempt: Attempt) -> None:
+    def judged(self, attempt: Attempt, task: str = "") -> None:
+        label = f"{task} {attempt.id}".lstrip()
+        if attempt.reply and not attempt.recheck:
+            self._replies.append(attempt.reply.usage)
         if verdict := attempt.result:
             name, style = status(verdict.status)
             why = "second check" if attempt.recheck else wording.goal(attempt)
@@ -104,7 +107,7 @@ class Progress(Observer):
                 self.note(note)
 
     def checked(self, verdict: Verdict) -> None:
-        """A verdict of `check`, which is output and not progress."""
+        """It is output, and not progress."""
         if not self._json:
             views.verdict(self.screen, verdict)
             return
@@ -116,11 +119,11 @@ class Progress(Observer):
     def _status(self) -> Group:
         waited = f"  {time.monotonic() - self._since:.0f} s{self._detail}"
         self._spinner.update(text=text(self._stage, (waited, "dim")))
-        if self.batch:
-            good = f"{sum(self._ended)} {'qualified' if self.batch.manifest.dry_run else 'correct'}"
+        if isinstance(self.stored, Batch):
+            good = f"{sum(self._ended)} {'qualified' if self.stored.manifest.dry_run else 'correct'}"
             spent = f"{len(self._replies)} attempts | {wording.spent(total_usage(self._replies))}"
             return Group(self._spinner, text((f"  {len(self._ended)} of {self._due} tasks, {good} | {spent}", "dim")))
-        if not (run := self.run):
+        if not (run := self.stored):
             return Group(self._spinner)
         best = run.best
         timing = best.result.timing if best and best.result else None

@@ -89,7 +89,6 @@ def overview(screen: Screen, run: Run) -> None:
         gist = figures.gist(each.result) if each.result else ""
         rows.append([each.id, _goal(each), status(wording.state(each)), (gist, "bold" if each is best else "")])
     screen.table(rows)
-    summary(screen, run, Target(), Author())
 
 
 def attempt(screen: Screen, attempt: Attempt) -> None:

@@ -7,12 +7,9 @@ from typing import Literal
 from pydantic import AwareDatetime, BaseModel, Field, field_validator
 
 from kernelagent.runs.exchange import EndpointSettings
-from kernelagent.runs.record import Budget, Header, Steering
+from kernelagent.runs.record import FORMAT, Budget, Steering
 from kernelagent.schema.settings import JudgeSettings
 from kernelagent.schema.task import inside
-
-FORMAT = 2
-"""Raised only when an older version would misread a batch."""
 
 BatchStop = Literal["done", "cost", "minutes", "waiting"]
 
@@ -38,6 +35,12 @@ class Limits(BaseModel):
         return Budget(
             attempts=self.attempts, variants=self.variants, max_cost=self.task_cost, max_minutes=self.task_minutes
         )
+
+    def spent(self, cost: float, seconds: float) -> Literal["cost", "minutes"] | None:
+        """The total that these have used up, if any."""
+        if self.max_cost and cost >= self.max_cost:
+            return "cost"
+        return "minutes" if self.max_minutes and seconds >= 60 * self.max_minutes else None
 
 
 class Entry(BaseModel):
@@ -79,13 +82,14 @@ class Manifest(BaseModel):
     """None: it is under way, or was cut short."""
     tasks: list[Entry] = Field(min_length=1)
 
-    def steering_for(self, header: Header) -> Steering:
-        """A task keeps the candidates that it was given on its own."""
-        return self.steering.model_copy(update={"start_from": header.steering.start_from})
-
 
 class Batch(BaseModel):
     """Its runs are read one at a time, so that memory does not grow with their number."""
 
     folder: Path
     manifest: Manifest
+
+    @property
+    def header(self) -> Manifest:
+        """For code that takes a run or a batch: both have `created`, `settings`, `endpoint`, `steering` and `stop`."""
+        return self.manifest

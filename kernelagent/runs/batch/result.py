@@ -58,6 +58,10 @@ class BatchResult(BaseModel):
     dry_run: bool
     stop: BatchStop | None
 
+    @property
+    def cost(self) -> float:
+        return self.summary.overall.usage.cost_usd or 0
+
 
 class BatchReplay(BatchResult):
     """The verdicts and the summary are those of the replay."""

@@ -6,28 +6,25 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelagent.errors import UsageError
-from kernelagent.runs.batch.record import FORMAT, Batch, Entry, Manifest
+from kernelagent.runs.batch.record import Batch, Entry, Manifest
 from kernelagent.runs.folder import Folder
-from kernelagent.runs.store import HEADER, LOCK, claimed, locked, migrated
+from kernelagent.runs.layout import Layout
+from kernelagent.runs.store import RUN
 from kernelagent.schema.task import Task
 from kernelagent.tasks.discovery import Found
 
-MANIFEST = "batch.json"
+BATCH = Layout("batch", Manifest, written_first={"sources"})
 
 
 def is_batch(path: Path) -> bool:
-    return os.path.lexists(path / MANIFEST)
+    return BATCH.is_at(path)
 
 
 def read_batch(path: Path) -> Batch:
     """The batch at `path` as it stands. It takes no lock and writes nothing."""
-    folder = Folder(path)
-    folder = migrated(folder, MANIFEST, FORMAT)
-    if not (manifest := folder.model(MANIFEST, Manifest)):
-        raise UsageError(f"{path} is not a batch: it has no {MANIFEST}.")
+    manifest = BATCH.read_header(path)
     if [entry.number for entry in manifest.tasks] != list(range(1, len(manifest.tasks) + 1)):
-        raise folder.damaged(MANIFEST, "its tasks are not numbered in order")
+        raise Folder(path).damaged(BATCH.header, "its tasks are not numbered in order")
     return Batch(folder=path, manifest=manifest)
 
 
@@ -37,7 +34,7 @@ def run_folder(batch: Batch, entry: Entry) -> Path:
 
 
 def has_run(batch: Batch, entry: Entry) -> bool:
-    return os.path.lexists(run_folder(batch, entry) / HEADER)
+    return RUN.is_at(run_folder(batch, entry))
 
 
 def has_source(batch: Batch, entry: Entry) -> bool:
@@ -67,7 +64,7 @@ class BatchStore:
     def save(self, **changes: object) -> None:
         with self._lock:
             manifest = Manifest.model_validate({**dict(self.batch.manifest), **changes})
-            self._folder.write(MANIFEST, manifest)
+            self._folder.write(BATCH.header, manifest)
             self.batch.manifest = manifest
 
     def save_error(self, entry: Entry, error: str | None, *, refused: bool = False) -> Entry:
@@ -88,27 +85,17 @@ def entries_for(found: Sequence[Found]) -> list[Entry]:
 @contextlib.contextmanager
 def create_batch(path: Path, manifest: Manifest, found: Sequence[Found]) -> Iterator[BatchStore]:
     """Every task is copied in now, so that the batch can be moved and resumed before it has reached them all."""
-    with claimed(path, require_vacant) as folder:
+    with BATCH.claimed(path) as folder:
         for entry, each in zip(manifest.tasks, found, strict=True):
             if each.task:
                 folder.write(_source(entry), each.task)
             else:
                 folder.remove(_source(entry))  # One that a kill left behind.
-        folder.write(MANIFEST, manifest)  # Last, because it is what makes the folder a batch.
+        folder.write(BATCH.header, manifest)  # Last, because it is what makes the folder a batch.
         yield BatchStore(Batch(folder=path, manifest=manifest))
 
 
 @contextlib.contextmanager
 def open_batch(path: Path) -> Iterator[BatchStore]:
-    read_batch(path)
-    with locked(Folder(path)):
+    with BATCH.locked(path):
         yield BatchStore(read_batch(path))
-
-
-def require_vacant(path: Path) -> None:
-    """A new batch needs a folder that is absent, empty, or left by a kill before its batch began."""
-    names = set(Folder(path).names("."))
-    if MANIFEST in names:
-        raise UsageError(f"{path} already holds a batch. Go on with `kernelagent resume`, or name another --run-dir.")
-    if names and not (LOCK in names and names <= {LOCK, "sources", f".{MANIFEST}.draft"}):
-        raise UsageError(f"{path} is not empty. Name a new or empty folder with --run-dir.")

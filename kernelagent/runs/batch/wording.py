@@ -41,7 +41,7 @@ def state(task: TaskResult) -> str:
 
 def states(tasks: list[TaskResult]) -> str:
     counts = ", ".join(f"{count} {name}" for name, count in Counter(map(state, tasks)).most_common())
-    return f"{len(tasks)} task{'s' * (len(tasks) != 1)}: {counts}."
+    return f"{len(tasks)} task{'s' * (len(tasks) != 1)}: {counts}"
 
 
 def devices(tasks: list[TaskResult]) -> str:

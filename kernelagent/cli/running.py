@@ -1,0 +1,171 @@
+"""The commands that run code. Each reads its options, calls one function, prints, and gives its exit status."""
+
+from collections.abc import Sequence
+from json import loads
+from pathlib import Path
+from typing import Any
+
+from kernelagent.agent import check as checking
+from kernelagent.agent import demo as demonstrating
+from kernelagent.agent import optimize as optimizing
+from kernelagent.agent import replay as replaying
+from kernelagent.agent.batch.export import export_batch
+from kernelagent.agent.batch.replay import replay_batch
+from kernelagent.agent.doctor import diagnose
+from kernelagent.agent.dry_run import dry_run
+from kernelagent.agent.evaluators import evaluator_for
+from kernelagent.agent.options import Options, Target, read_options
+from kernelagent.cli.terminal import batch_views, views
+from kernelagent.cli.terminal.progress import Progress
+from kernelagent.errors import MachineError, TaskError, UsageError
+from kernelagent.export import writing
+from kernelagent.runs.batch.record import Batch
+from kernelagent.runs.batch.result import TaskResult, batch_result
+from kernelagent.runs.catalog import find_run, read_stored
+from kernelagent.runs.record import Run
+from kernelagent.runs.result import result_of
+from kernelagent.schema.verdict import Verdict
+from kernelagent.tasks.discovery import find_tasks
+
+WAITING = 3
+
+
+def optimize(task: Path, json: bool, **given: Any) -> int:
+    options = _read(given)
+    with Progress(json=json) as progress:
+        outcome = (dry_run if options.dry_run else optimizing.optimize)(task, options, progress)
+    if isinstance(outcome, Run):
+        return _conclude(outcome, options, progress)
+    views.dry_run(progress.screen, outcome, with_requests=not json)
+    progress.output(outcome)
+    return 0
+
+
+def batch(folders: list[Path], include: list[str] | None, exclude: list[str] | None, json: bool, **given: Any) -> int:
+    options = _read(given)
+    with Progress(json=json) as progress:
+        stored = optimizing.optimize_batch(find_tasks(folders, include or [], exclude or []), options, progress)
+    return _conclude(stored, options, progress)
+
+
+def resume(run: str, json: bool, **given: Any) -> int:
+    path, options = find_run(run), _read(given)
+    with Progress(json=json) as progress:
+        stored = optimizing.resume(path, options, progress)
+    return _conclude(stored, options, progress)
+
+
+def demo(json: bool, **given: Any) -> int:
+    options = _read(given, baseline="eager")
+    with Progress(json=json) as progress:
+        run = demonstrating.demo(options, progress)
+    status = _conclude(run, options, progress)
+    views.after_demo(progress.screen, demonstrating.TASK)
+    return status
+
+
+def check(task: Path, candidates: list[Path], json: bool, **given: Any) -> int:
+    options, tasks = _read(given, baseline="both"), []
+    with Progress(json=json) as progress:
+        if task.is_dir():
+            tasks = checking.check_folders(task, candidates, options, progress)
+            verdicts = [verdict for each in tasks for verdict in each.attempts]
+        else:
+            verdicts = checking.check(task, candidates, options, progress)
+    if tasks:
+        batch_views.tasks(progress.screen, tasks)
+    if any(each.state == "refused" for each in tasks):
+        return _own_failure(tasks) or TaskError.exit_code
+    return _own_failure(tasks, verdicts) or int(any(verdict.status != "ok" for verdict in verdicts))
+
+
+def replay(run: str, best: bool, new_seeds: bool, json: bool, **given: Any) -> int:
+    stored, target = read_stored(find_run(run)), _read(given).target
+    if isinstance(stored, Batch):
+        with Progress(json=json) as progress:
+            now = replay_batch(stored, target, progress, only_best=best, new_seeds=new_seeds)
+        batch_views.replay(progress.screen, now)
+        progress.output(now)
+        return _own_failure(now.tasks) or int(bool(now.changed))
+    with Progress(json=json) as progress:
+        for note in _unchecked(stored, target):
+            progress.note(note)
+        replayed = replaying.replay(stored.folder, target, progress, only_best=best, new_seeds=new_seeds)
+    views.replay(progress.screen, replayed, stored)
+    progress.output(replayed)
+    return _own_failure(verdicts=replayed.verdicts) or int(bool(replayed.changed))
+
+
+def export(
+    run: str, output: Path, format: writing.Format, attempt: str | None, force: bool, json: bool, **given: Any
+) -> int:
+    stored, target = read_stored(find_run(run)), _read(given).target
+    if isinstance(stored, Batch):
+        if attempt is not None:
+            raise UsageError(f"--attempt is for a single run. Export one of those under {stored.folder / 'tasks'}.")
+        with Progress(json=json) as progress:
+            written = export_batch(stored.folder, output, target, progress, format=format, force=force)
+        batch_views.exported(progress.screen, written)
+        progress.output(written)
+        return int(bool(written.errors))
+    with Progress(json=json) as progress:
+        progress.stage("Building the export as its user will, and checking it")
+        exported = writing.export(
+            stored,
+            output,
+            format=format,
+            attempt=attempt,
+            force=force,
+            open_evaluator=lambda: evaluator_for(stored, target),
+        )
+    exported.warnings += _unchecked(stored, target)
+    views.exported(progress.screen, exported)
+    progress.output(exported)
+    return 0
+
+
+def doctor(json: bool) -> int:
+    with Progress(json=json) as progress:
+        diagnosis = diagnose(progress)
+    views.diagnosis(progress.screen, diagnosis)
+    progress.output(diagnosis)
+    return 0 if diagnosis.ready else MachineError.exit_code
+
+
+def _read(given: dict[str, Any], baseline: str = "best") -> Options:
+    replies, body = given.get("replies") or [None], given.get("extra_body")
+    if replies[1:]:
+        raise UsageError("--replies takes one path. Put the files into one folder, and give that.")
+    try:
+        body = None if body is None else loads(body)
+    except RecursionError:
+        raise UsageError("Bad value for --extra-body: it is nested far too deep.") from None
+    except ValueError as error:
+        raise UsageError(f"--extra-body takes a JSON object, such as '{{\"top_p\": 0.9}}': {error}.") from None
+    return read_options(baseline, **given | {"replies": replies[0], "extra_body": body})
+
+
+def _conclude(stored: Run | Batch, options: Options, progress: Progress) -> int:
+    """Prints how a search ended."""
+    waiting = WAITING if stored.header.stop == "waiting" else 0
+    if isinstance(stored, Run):
+        views.summary(progress.screen, stored, options.target, options.author)
+        progress.output(result_of(stored))
+        return waiting or int(not stored.best)
+    batch_views.summary(progress.screen, stored, options.target, options.author)
+    progress.output(result := batch_result(stored))
+    went_well = any(task.best or task.state == "qualified" for task in result.tasks)
+    return _own_failure(result.tasks) or waiting or int(not went_well)
+
+
+def _own_failure(tasks: Sequence[TaskResult] = (), verdicts: Sequence[Verdict] = ()) -> int:
+    """It must not read as a candidate's."""
+    failed = any(task.state == "failed" for task in tasks) or any(each.status == "harness_error" for each in verdicts)
+    return MachineError.exit_code if failed else 0
+
+
+def _unchecked(run: Run, target: Target) -> list[str]:
+    """No error, since whoever is sent a run may not have its author's tensors."""
+    if lacking := " and ".join(f"{flag} FILE" for flag in target.lacks(run.preparation)):
+        return [f"The run was checked on its author's own tensors too, and this check is without them. Pass {lacking}."]
+    return []
