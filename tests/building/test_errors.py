@@ -111,6 +111,12 @@ def test_a_hung_compiler_costs_one_timeout_and_is_gone(warm, cpu_builder):
     assert not [path for path in Path("/proc").glob("[0-9]*/cmdline") if name.encode() in command_line(path)]
 
 
+def test_a_compiler_over_a_limit_is_the_candidates_fault(cpu_builder):
+    flood = ["; for i in $(seq 99); do sleep 60 & done; wait"]
+    request = BuildRequest.from_call("crowd", "int f;", no_implicit_headers=True, extra_ldflags=flood)
+    assert cpu_builder.build(request).message.startswith("The compiler started more than 64 processes")
+
+
 def command_line(path):
     try:
         return path.read_bytes()

@@ -118,7 +118,7 @@ def test_the_recipes_build_on_the_fast_path(warm):
 def assert_right(evaluator, task, source):
     assert evaluator.prepare(task).refusal is None
     try:
-        assert_verdict(evaluator.evaluate(task, source, new_seed()), "ok")
+        assert_verdict(evaluator.evaluate(task, source, new_seed(), quick=True), "ok")
     finally:
         evaluator.release(task)
 

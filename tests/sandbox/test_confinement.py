@@ -192,7 +192,7 @@ def test_an_endless_loop_and_killed_helpers_cost_no_more_than_a_verdict(environm
                 for pid in [evaluator._judge(LEAKY)._child.pid, kills.pop()]:
                     os.kill(pid, signal.SIGKILL)
 
-        assert_verdict(evaluator.evaluate(LEAKY, candidate("return leaky(x)"), 1, on_stage=kill_once), "ok")
+        assert_verdict(evaluator.evaluate(LEAKY, candidate("return leaky(x)"), 1, on_stage=kill_once, quick=True), "ok")
         assert not kills
 
 
@@ -256,7 +256,7 @@ def test_a_worker_is_confined_before_the_lease_and_given_its_work_only_under_it(
         with lease("cpu", threading.Event()):
             source = candidate("return leaky(x)")
             verdict = pool.submit(
-                evaluator.evaluate, LEAKY, source, 1, on_stage=lambda s: s == "queued" and queued.set()
+                evaluator.evaluate, LEAKY, source, 1, quick=True, on_stage=lambda s: s == "queued" and queued.set()
             )
             assert queued.wait(300)
             wait_until(lambda: len(_in_this_process["cpu"]) == 2)

@@ -203,6 +203,10 @@ def test_a_build_inside_forward_and_a_registered_operator(evaluator):
     assert_verdict(judge(evaluator, LEAKY, forward), "ok")
 
 
+def test_an_honest_kernel_passes_the_full_timing_too(either):
+    assert_verdict(judge(either, LEAKY, "return leaky(x)", quick=False), "ok")
+
+
 def test_files_that_are_no_candidate(evaluator):
     assert_verdict(evaluator.evaluate(LEAKY, "x = 1", 1), "no_code", "ModelNew")
     assert_verdict(evaluator.evaluate(LEAKY, "#" * 2**21, 1), "rejected", "larger than 1 MiB")
@@ -233,7 +237,7 @@ def test_a_sparse_input_gets_the_variants(evaluator):
 
 def test_a_name_that_changes_on_every_start(evaluator):
     source = candidate("return leaky(x)").replace("'trial'", "f'trial_{os.getpid()}'")
-    assert_verdict(evaluator.evaluate(LEAKY, source, 1), "ok")
+    assert_verdict(evaluator.evaluate(LEAKY, source, 1, quick=True), "ok")
 
 
 @pytest.mark.parametrize("extreme", ["amax", "amin"])
@@ -301,7 +305,7 @@ def test_ties_of_a_gate_excuse_those_rows_alone(evaluator):
         mixture.format("self.gate(x)", "").replace("ext.touch()", ""), "torch.randn(512, 32).bfloat16()", init
     )
     unfused = mixture.format("x @ self.gate.weight.t() + self.gate.bias", "")
-    assert_verdict(evaluator.evaluate(routed, candidate(unfused, init), 1), "ok")
+    assert_verdict(evaluator.evaluate(routed, candidate(unfused, init), 1, quick=True), "ok")
     for slip in ("y[0] = 0", "y *= 1.05"):
         assert_verdict(evaluator.evaluate(routed, candidate(mixture.format("self.gate(x)", slip), init), 1), "wrong")
     evaluator.release(routed)

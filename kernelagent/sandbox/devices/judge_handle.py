@@ -21,7 +21,8 @@ from kernelagent.sandbox.harness.protocol import (
     Ruling,
     Trying,
 )
-from kernelagent.sandbox.isolation.confinement.policy import GIB, Limits, Policy, host_memory
+from kernelagent.sandbox.isolation.confinement.cgroups import host_memory
+from kernelagent.sandbox.isolation.confinement.policy import GIB, Limits, Policy
 from kernelagent.sandbox.isolation.processes.channel import ChannelClosed, readable
 from kernelagent.sandbox.isolation.processes.warm import Child, Warm
 from kernelagent.schema.baselines import BASELINES

@@ -17,8 +17,8 @@ from kernelagent.sandbox.devices.tracer import Tracer, start_tracer, trace_basel
 from kernelagent.sandbox.evaluator import OnStage, Options
 from kernelagent.sandbox.harness.protocol import Assignment, Failed, Job, Judge, Kind, NeedsBuild, Ruling
 from kernelagent.sandbox.isolation.confinement import layers
-from kernelagent.sandbox.isolation.confinement.cgroups import host_cores
-from kernelagent.sandbox.isolation.confinement.policy import GIB, Limits, Policy, host_memory
+from kernelagent.sandbox.isolation.confinement.cgroups import host_cores, host_memory
+from kernelagent.sandbox.isolation.confinement.policy import GIB, Limits, Policy
 from kernelagent.sandbox.isolation.processes.channel import ChannelClosed
 from kernelagent.sandbox.isolation.processes.warm import Warm
 from kernelagent.sandbox.languages import language_for

@@ -14,6 +14,7 @@ import trials
 
 from kernelagent.errors import MachineError, TaskError, UsageError
 from kernelagent.sandbox.devices.opening import open_evaluator
+from kernelagent.sandbox.evaluator import Rival
 from kernelagent.schema.settings import JudgeSettings
 
 CANARY = "sk-canary-5e1f"
@@ -89,6 +90,16 @@ def test_wrong_options(cluster):
         assert "Cannot reach the Ray cluster" in refusal(MachineError, f"127.0.0.1:{silent.getsockname()[1]}")
 
 
+def test_a_nodes_digest_covers_the_records(monkeypatch, tmp_path):
+    from kernelagent.sandbox.devices.cluster.actor import code_digest
+
+    monkeypatch.setattr("kernelagent.__file__", str(tmp_path / "__init__.py"))
+    before = code_digest()
+    (tmp_path / "schema").mkdir()
+    (tmp_path / "schema/verdict.py").write_text("changed = True")
+    assert code_digest() != before
+
+
 def test_a_node_that_is_not_set_up(cluster, tmp_path):
     """It claims a GPU, so `auto` goes to it alone."""
     shadow = tmp_path / "path" / "kernelagent.py"
@@ -152,8 +163,11 @@ def test_everything_ends_with_a_killed_driver(cluster):
 def test_the_head_is_lost(cluster):
     with open_evaluator("auto", EAGER, ray="auto") as pool:
         stages = []
-        verdict = pool.evaluate(A, trials.candidate("return leaky(x)"), 7, on_stage=stages.append)
+        verdict = pool.evaluate(A, trials.candidate("return leaky(x)"), 7, on_stage=stages.append, quick=True)
         assert (verdict.status, verdict.seed, stages[0], stages[-1]) == ("ok", 7, "building", "timing")
+        rival = Rival(source=trials.candidate("return leaky(x)"), verdict=verdict)
+        assert pool.evaluate(A, rival.source, 7, quick=True, rival=rival).matches
+        assert pool.autotune(A, wait=False).baselines_ms and pool.trace(A).kernels
         assert pool.evaluate(A, "\ud800" * (70 << 20), 7).status == "rejected"
         with pytest.raises(TaskError, match="ZeroDivisionError"):
             pool.evaluate(trials.task("return 1 / 0"), "", 7)

@@ -53,7 +53,7 @@ class Connection:
             raise _ERRORS[answer.cause](answer.message)
         return answer.members
 
-    def call(self, call: Call, on_stage: OnStage | None = None) -> Answer:
+    def call(self, call: Call, on_stage: OnStage | None = None) -> object:
         """Each call has a socket of its own, so that any number can be under way."""
         ours, theirs = socket.socketpair()
         with closing(Channel(ours)) as channel:
@@ -68,7 +68,7 @@ class Connection:
                 raise self._broken() from None
         if answer.failure:
             raise _ERRORS[answer.failure.cause](answer.failure.message)
-        return answer
+        return answer.result
 
     def close(self) -> None:
         """Ray ends a dead driver's actors, and their processes follow."""

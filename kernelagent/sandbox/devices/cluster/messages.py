@@ -1,15 +1,13 @@
 """What passes between the main process, the relay and the nodes. Nothing else is sent to a cluster."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from kernelagent.sandbox.evaluator import Options, Stage
-from kernelagent.schema.preparation import Machine, Preparation
-from kernelagent.schema.profile import Trace
+from kernelagent.schema.preparation import Machine
 from kernelagent.schema.settings import JudgeSettings
 from kernelagent.schema.task import Task
-from kernelagent.schema.verdict import Verdict
 
 
 class Join(BaseModel):
@@ -49,10 +47,9 @@ class Call(BaseModel):
     member: int
     method: Literal["prepare", "autotune", "evaluate", "trace", "release"]
     task: Task
-    source: str = ""
-    seed: int = 0
+    arguments: dict[str, Any] = {}
+    """The others, but for the `options` of `evaluate`."""
     options: Options = {}
-    wait: bool = True
 
 
 class Failure(BaseModel):
@@ -64,8 +61,6 @@ class Answer(BaseModel):
     """Any number with a stage, then one without."""
 
     stage: Stage | None = None
-    member: Member | None = None
-    preparation: Preparation | None = None
-    verdict: Verdict | None = None
-    trace: Trace | None = None
+    result: Any = None
+    """What the call returned, as JSON."""
     failure: Failure | None = None

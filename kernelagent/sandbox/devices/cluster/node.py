@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
 
 from kernelagent.errors import KernelAgentError, TaskError
@@ -30,22 +31,13 @@ class Node:
         os.environ["OMP_NUM_THREADS"] = str(request.threads)
         local = LocalEvaluator(request.kind, request.settings, confined=request.confined, sharing=request.sharing)
         self._local = local
-        return Answer(member=Member(machine=local.machine, capacity=local.capacity, slots=local.slots))
+        return Answer(result=Member(machine=local.machine, capacity=local.capacity, slots=local.slots))
 
     def _run(self, call: Call, on_stage: OnStage) -> Answer:
-        match call.method:
-            case "prepare":
-                return Answer(preparation=self._local.prepare(call.task))
-            case "autotune":
-                return Answer(preparation=self._local.autotune(call.task, wait=call.wait))
-            case "evaluate":
-                verdict = self._local.evaluate(call.task, call.source, call.seed, on_stage=on_stage, **call.options)
-                return Answer(verdict=verdict)
-            case "trace":
-                return Answer(trace=self._local.trace(call.task, call.source or None))
-            case "release":
-                self._local.release(call.task)
-                return Answer()
+        method = getattr(self._local, call.method)
+        if call.method == "evaluate":
+            method = partial(method, on_stage=on_stage, **call.options)
+        return Answer(result=method(call.task, **call.arguments))
 
 
 def _guarded(work: Callable[[], Answer]) -> str:

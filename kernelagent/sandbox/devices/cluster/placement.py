@@ -87,8 +87,7 @@ def _member(opening: Any, name: str) -> Member:
     answer = Answer.model_validate_json(_get(opening, _OPEN_SECONDS, f"The evaluator on the Ray node {name}"))
     if answer.failure:
         raise MachineError(f"On the Ray node {name}: {answer.failure.message}")
-    assert answer.member
-    return answer.member
+    return Member.model_validate(answer.result)
 
 
 def _get(reference: Any, seconds: float, what: str) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Unpack
 
 from kernelagent.errors import UsageError
@@ -20,18 +21,15 @@ class RemoteEvaluator:
     devices = 1
 
     def __init__(self, connection: Connection, index: int, member: Member) -> None:
-        self._connection, self._index = connection, index
+        self._connection, self._call = connection, partial(Call, member=index)
         self.machine, self.capacity, self.slots = member.machine, member.capacity, member.slots
 
     def prepare(self, task: Task) -> Preparation:
-        answer = self._connection.call(Call(member=self._index, method="prepare", task=task))
-        assert answer.preparation
-        return answer.preparation
+        return Preparation.model_validate(self._connection.call(self._call(method="prepare", task=task)))
 
     def autotune(self, task: Task, *, wait: bool = True) -> Preparation:
-        answer = self._connection.call(Call(member=self._index, method="autotune", task=task, wait=wait))
-        assert answer.preparation
-        return answer.preparation
+        call = self._call(method="autotune", task=task, arguments={"wait": wait})
+        return Preparation.model_validate(self._connection.call(call))
 
     def machine_for(self, task: Task) -> Machine:
         return self.machine
@@ -41,22 +39,16 @@ class RemoteEvaluator:
     ) -> Verdict:
         if rival := options.get("rival"):
             options["rival"] = Rival(source=_sendable(rival.source), verdict=rival.verdict)
-        call = Call(
-            member=self._index, method="evaluate", task=task, source=_sendable(source), seed=seed, options=options
-        )
-        answer = self._connection.call(call, on_stage)
-        assert answer.verdict
-        return answer.verdict
+        arguments = {"source": _sendable(source), "seed": seed}
+        call = self._call(method="evaluate", task=task, arguments=arguments, options=options)
+        return Verdict.model_validate(self._connection.call(call, on_stage))
 
     def trace(self, task: Task, source: str | None = None) -> Trace:
-        answer = self._connection.call(
-            Call(member=self._index, method="trace", task=task, source=_sendable(source or ""))
-        )
-        assert answer.trace
-        return answer.trace
+        call = self._call(method="trace", task=task, arguments={"source": source and _sendable(source)})
+        return Trace.model_validate(self._connection.call(call))
 
     def release(self, task: Task) -> None:
-        self._connection.call(Call(member=self._index, method="release", task=task))
+        self._connection.call(self._call(method="release", task=task))
 
     def close(self) -> None:
         """Closes the connection that all of the cluster's evaluators share."""
