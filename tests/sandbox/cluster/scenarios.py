@@ -104,7 +104,8 @@ def test_a_node_that_is_not_set_up(cluster, tmp_path):
     """It claims a GPU, so `auto` goes to it alone."""
     shadow = tmp_path / "path" / "kernelagent.py"
     shadow.parent.mkdir()
-    with second_node(cluster, num_gpus=1, env_vars={"PYTHONPATH": str(shadow.parent), "CUDA_VISIBLE_DEVICES": "99"}):
+    path = f"{shadow.parent}:{Path(__file__).parents[3]}"
+    with second_node(cluster, num_gpus=1, env_vars={"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "99"}):
         shadow.write_text("raise ModuleNotFoundError('kernelagent')")
         assert "lacks kernelagent" in refusal(MachineError, cluster.address, "auto")
         wait_until(nothing_is_left)
