@@ -12,6 +12,7 @@ from kernelagent.prompts.directions import direction_for
 from kernelagent.prompts.ledger import ledger_of
 from kernelagent.prompts.notes import notes_for
 from kernelagent.prompts.traits import traits_of
+from kernelagent.sandbox.languages import language_for
 from kernelagent.schema.baselines import title
 
 SECTIONS = ("rules", "example", "task", "device", "profile", "notes", "hints", "ledger", "parent", "request")
@@ -81,6 +82,7 @@ def _of_the_task(brief: Brief, detail: Detail) -> dict[str, object]:
     return {
         "detail": detail,
         "traits": traits,
+        "language": language_for(brief.machine.kind),
         "notes": notes_for(traits)[: detail.notes],
         "imported": _imported(brief, detail.imported),
         "variants": [words for words, names in _VARIANTS.items() if names & set(preparation.variants)],

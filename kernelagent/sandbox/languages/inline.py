@@ -1,5 +1,7 @@
 """CUDA and C++, in the strings of a call to `load_inline`."""
 
+from dataclasses import replace
+
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.languages.language import Language
 
@@ -44,18 +46,41 @@ torch::Tensor twice(torch::Tensor x) {
 }
 """
 
-
-def _inline(kind: str, source: str, arguments: str) -> Language:
-    return Language(
-        kind=kind,
-        kernel_pattern=r"\bload_inline[ \t]*+\(",
-        known_good=_CANDIDATE.format(source=source, arguments=arguments),
-        builder=Builder,
-        probe="kernelagent.sandbox.worker.build_probe:serve",
-        watcher="kernelagent.sandbox.worker.extensions:Extensions",
-    )
-
-
-# The flags are those of the prompt's examples, so the precompiled headers are those that candidates will need.
-CPP = _inline("cpu", _CPP, 'source, extra_cflags=["-O3", "-fopenmp"]')
-CUDA = _inline("cuda", _CUDA, '"torch::Tensor twice(torch::Tensor x);", source, extra_cuda_cflags=["-O3"]')
+# The flags of the known-good kernels are those of the examples, so they precompile the headers that candidates need.
+CPP = Language(
+    kind="cpu",
+    title="C++ for CPUs",
+    how_to_build="builds its C++ code with `torch.utils.cpp_extension.load_inline`",
+    what_may_run="`forward` must call your extension. PyTorch operators may do the rest. Use no other library.",
+    conventions="List your functions in `functions=[...]`, and write no `PYBIND11_MODULE`. "
+    "`torch/extension.h` is included for you.",
+    pitfalls=(),
+    example="example_cpu.py.txt",
+    kernel_pattern=r"\bload_inline[ \t]*+\(",
+    known_good=_CANDIDATE.format(source=_CPP, arguments='source, extra_cflags=["-O3", "-fopenmp"]'),
+    builder=Builder,
+    probe="kernelagent.sandbox.worker.build_probe:serve",
+    watcher="kernelagent.sandbox.worker.extensions:Extensions",
+)
+CUDA = replace(
+    CPP,
+    kind="cuda",
+    title="CUDA",
+    how_to_build="builds its CUDA kernels with `torch.utils.cpp_extension.load_inline`",
+    what_may_run="`forward` must call your extension. PyTorch operators, cuBLAS, cuBLASLt and cuDNN may do the rest. "
+    "Use no Triton, CUTLASS or `torch.compile`.",
+    conventions=f"{CPP.conventions} Launch on the current stream. Give no `-arch` or `-std` flag.",
+    pitfalls=(
+        "Declare each exported function in `cpp_sources`. Give kernels raw pointers: Thrust, `torch::nn` and "
+        "`PackedTensorAccessor` make the build many times slower.",
+        "Include `<cuda_fp16.h>` or `<cuda_bf16.h>` for half types. Their implicit conversions and float16's "
+        "operators are turned off, so use intrinsics such as `__half2float` and `__floats2half2_rn`, and get pointers"
+        " as `(__half*)tensor.data_ptr()`.",
+        "Give global names and macros distinctive spellings. The headers have taken `gamma`, `y1`, `index` and "
+        "`half`, and a macro `N` or `T` breaks those that follow it.",
+    ),
+    example="example_cuda.py.txt",
+    known_good=_CANDIDATE.format(
+        source=_CUDA, arguments='"torch::Tensor twice(torch::Tensor x);", source, extra_cuda_cflags=["-O3"]'
+    ),
+)

@@ -16,8 +16,20 @@ class Language:
 
     kind: str
     """Of the device that it runs on."""
+
+    # How it is asked for, in prompts/templates/sections/rules.md.jinja.
+    title: str
+    how_to_build: str
+    """Completes "One Python file that defines ModelNew and ..."."""
+    what_may_run: str
+    conventions: str
+    pitfalls: tuple[str, ...]
+    example: str
+    """A file in prompts/templates."""
     kernel_pattern: str
     """Finds the code blocks of a reply that hold its kernels."""
+
+    # How it is built, and seen to run.
     known_good: str
     """A candidate that is right for `x + x`. It has `{mark}` in a comment of its kernel."""
     builder: Callable[[Warm, str | None, Path], Builder]

@@ -90,6 +90,18 @@ def test_a_server_that_does_not_stream(connect):
     assert (answer.text, answer.cut_off, answer.usage.output_tokens) == ("hi", True, 500)
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        Response(["\n ", "\n", '{"choices": [{"message":', '{"content": "hi"}}]}']),
+        Response([": waiting\n\n", delta("stop", content="hi").strip()], content_type="application/json"),
+    ],
+    ids=["JSON after keep-alives", "a stream whose last event is left open"],
+)
+def test_a_mislabelled_body(connect, step):
+    assert connect(step)[0].complete(asking()).text == "hi"
+
+
 PASSING_FAULTS = {
     "500": (error(500, "oops"), "oops"),
     "429": (error(429, "Too many tokens, please wait"), "please wait"),
@@ -104,6 +116,8 @@ PASSING_FAULTS = {
     "broken JSON": (Response([delta(content="par"), 'data: {"choi']), "broken JSON"),
     "error in the stream": (Response([delta(content="par"), event({"error": {"message": "lost"}})]), "lost"),
     "error as the finish": (Response([delta("error", content="par")]), "broke off"),
+    "endless event": (Response(["data: " + "x" * (17 << 20)]), "byte limit"),
+    "endless JSON": (Response(["{" + " " * (17 << 20), " "]), "16 MiB"),
     "odd shapes": (Response([event({"choices": [None, {"delta": 3}], "usage": "x"})]), "ended before"),
 }
 
