@@ -112,7 +112,7 @@ def test_a_hung_compiler_costs_one_timeout_and_is_gone(warm, cpu_builder):
 
 
 def test_a_compiler_over_a_limit_is_the_candidates_fault(cpu_builder):
-    flood = ["; for i in $(seq 99); do sleep 60 & done; wait"]
+    flood = [";", *["sleep 60 &"] * 99, "wait;", "true"]
     request = BuildRequest.from_call("crowd", "int f;", no_implicit_headers=True, extra_ldflags=flood)
     assert cpu_builder.build(request).message.startswith("The compiler started more than 64 processes")
 
