@@ -1,4 +1,4 @@
-"""A run's folder. docs/run-format.md describes the files."""
+"""A run's folder. docs/reference.md lists the files."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,11 @@
-"""Opt-in: the whole loop against a real server, with a model too small to write a kernel. See docs/endpoints.md."""
+"""Opt-in: the whole loop against a real server, with a model too small to write a kernel.
+
+    transformers serve HuggingFaceTB/SmolLM2-135M-Instruct --host 127.0.0.1 --port 8000 --device cpu &
+    export KERNELAGENT_TEST_BASE_URL=http://127.0.0.1:8000/v1 KERNELAGENT_TEST_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+
+One test needs a server that cuts a reply off by default, as that one and `llama-server -n 24` do.
+KERNELAGENT_TEST_EXTRA_BODY is its --extra-body.
+"""
 
 import json
 import os

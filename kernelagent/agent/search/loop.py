@@ -1,4 +1,4 @@
-"""The search: ask, judge, tune, and ask again in the light of the verdicts. docs/search.md tells it in prose."""
+"""The search: ask, judge, tune, and ask again in the light of the verdicts."""
 
 from kernelagent.agent.llm.interface import LLM
 from kernelagent.agent.observer import Observer

@@ -1,4 +1,4 @@
-"""A batch's folder. docs/run-format.md describes the files."""
+"""A batch's folder. docs/reference.md lists the files."""
 
 import contextlib
 import os
