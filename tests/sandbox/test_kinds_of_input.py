@@ -6,11 +6,14 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from trials import assert_verdict, judge, task
+from trials import HEADER, assert_verdict, judge, module, task
 
+from kernelagent.sandbox.harness.protocol import Assignment, Job
 from kernelagent.sandbox.judge.accuracy.domain import Guard
 from kernelagent.sandbox.judge.inputs import edits
 from kernelagent.sandbox.judge.refusal import Unfit
+from kernelagent.sandbox.profiling.standalone import model_and_arguments
+from kernelagent.schema.settings import JudgeSettings
 
 ROWS = "torch.randn(32, 256)"
 QKV = "*(torch.randn(2, 2, 16, 8) for _ in 'qkv')"
@@ -184,6 +187,16 @@ def test_a_crash_names_the_kind(evaluator):
     verdict = judge(evaluator, lookup, "ext.touch(); return x.index_select(0, y)", arguments="x, y")
     assert_verdict(verdict, "runtime_error", "On special integers")
     evaluator.release(lookup)
+
+
+def test_a_tool_that_looks_for_the_crash_gets_the_same_kind_of_input():
+    lookup = task("return x[y]", f"{ROWS}, torch.randint(32, (9,))", arguments="x, y")
+    source = HEADER + module("ModelNew", "return x.index_select(0, y)", arguments="x, y")
+    assignment = Assignment(job=Job(task=lookup, settings=JudgeSettings(), kind="cpu"), source=source, builds={})
+    with torch.no_grad():
+        model, arguments = model_and_arguments(assignment, torch.device("cpu"), "special_integers")
+        with pytest.raises(IndexError):
+            model(*arguments)
 
 
 def test_a_result_that_hangs_on_an_open_tie_is_not_checked_on_ties(evaluator):

@@ -40,12 +40,12 @@ def bound(dtype: torch.dtype, precision: Precision, own: Distance | None = None,
     info, own = torch.finfo(dtype), own or Distance()
     if precision == "reduced" or info.bits <= 16:
         eps = max(info.eps, torch.finfo(torch.bfloat16).eps if precision == "reduced" else 0)
-        k, floor, element_floor = 3, 2 * eps, 8 * eps
+        k, least = 3, Distance(2 * eps, 8 * eps)
     elif info.bits == 32:
-        k, floor, element_floor = 3 if uses_tf32 else 10, 5e-5, 1e-3
+        k, least = 3 if uses_tf32 else 10, Distance(5e-5, 1e-3)
     else:
-        k, floor, element_floor = 10, 1e-10, 1e-8
-    return Distance(max(k * own.l2, floor), max(2 * k * own.worst, element_floor))
+        k, least = 10, Distance(1e-10, 1e-8)
+    return Distance(max(k * own.l2, least.l2), max(2 * k * own.worst, least.worst))
 
 
 def is_exact(dtype: torch.dtype) -> bool:
@@ -135,7 +135,17 @@ def _split(truth: Tensor, level: float) -> tuple[int, float]:
 
 
 def count_not_finite(tensor: Tensor) -> int:
-    return 0 if is_exact(tensor.dtype) else int(sum((~_wide(part).isfinite()).sum() for part in chunks(tensor)))
+    return sum(int((~part.isfinite()).sum()) for part in _doubtful_chunks(tensor))
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return all(part.isfinite().all() for part in _doubtful_chunks(tensor))
+
+
+def _doubtful_chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Those whose sum is not finite, which is much quicker to see than whether each element is."""
+    if not is_exact(tensor.dtype):
+        yield from (part for part in map(_wide, chunks(tensor)) if not part.sum().isfinite())
 
 
 def chunks(tensor: Tensor) -> Iterator[Tensor]:

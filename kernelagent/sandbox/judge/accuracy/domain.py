@@ -1,6 +1,5 @@
 """Does the reference take these inputs? Found out before each operator runs, so that no device assert is met."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelagent.sandbox.judge.comparison import is_exact
+from kernelagent.sandbox.judge.comparison import is_exact, is_finite
 from kernelagent.sandbox.judge.refusal import Unfit
 
 _INDICES = ("index", "indices", "target", "offsets", "repeats", "lengths")
@@ -43,7 +42,7 @@ class Guard(TorchDispatchMode):
                 _run_on_cpu(func, name, args, kwargs)
                 if self._ordered_writes and _writes_twice(name, given):
                     raise Unfit("the reference's result would depend on the order of its writes")
-            if self._finite_products and not all(_is_finite(args[place]) for place in factors_of(name)):
+            if self._finite_products and not all(is_finite(args[place]) for place in factors_of(name)):
                 raise Unfit("a matmul or a convolution would multiply an infinity")
             result = func(*args, **kwargs)
             _require_defined(name, args, result)
@@ -75,10 +74,6 @@ def factors_of(name: str) -> tuple[int, ...]:
 
 def _holds_integers(value: Any) -> bool:
     return any(isinstance(t, Tensor) and is_exact(t.dtype) and t.dtype != torch.bool for t in tree_leaves(value))
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    return tensor.numel() == 0 or not tensor.is_floating_point() or all(map(math.isfinite, tensor.aminmax()))
 
 
 def _run_on_cpu(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
@@ -120,7 +115,7 @@ def _require_defined(name: str, args: Any, result: Any) -> None:
     chooses = name in ("_to_copy", "argmax", "argmin", "max", "min", "topk", "sort", "lt", "le", "gt", "ge")
     if not (chooses and is_exact(last.dtype) and args[0].is_floating_point() and args[0].numel()):
         return
-    if args[0].max().isnan() or (name == "_to_copy" and last.dtype != torch.bool and not _is_finite(args[0])):
+    if args[0].max().isnan() or (name == "_to_copy" and last.dtype != torch.bool and not is_finite(args[0])):
         raise Unfit("the reference makes integers of values that are not finite")
 
 

@@ -28,7 +28,7 @@ from kernelagent.sandbox.judge.checks import diagnosis
 from kernelagent.sandbox.judge.checks.arena import Arena
 from kernelagent.sandbox.judge.checks.causes import Causes
 from kernelagent.sandbox.judge.checks.worker_client import WorkerClient
-from kernelagent.sandbox.judge.comparison import Distance, bound, count_not_finite, distance, scale_of
+from kernelagent.sandbox.judge.comparison import Distance, bound, distance, is_finite, scale_of
 from kernelagent.sandbox.judge.inputs.sampler import derive
 from kernelagent.sandbox.judge.inputs.sizes import named, product
 from kernelagent.sandbox.judge.inputs.variants import VARIANTS
@@ -113,7 +113,8 @@ class Checks:
         A NaN among the inputs may spread further than in the reference, though not over a whole output. That could hide
         a fault, so such inputs are also tried with zeros in its place.
         """
-        if (like := _unless_it_raises(lambda: self._expect(inputs, sure=_any_not_finite(inputs)))) is None:
+        sure = not all(map(is_finite, inputs.tensors))
+        if (like := _unless_it_raises(lambda: self._expect(inputs, sure=sure))) is None:
             return False
         has_nan = any(tensor.isnan().any() for tensor in inputs.tensors)
         actual, truth = self._call(inputs, like), self._truth(inputs, like)
@@ -339,10 +340,6 @@ def _unless_it_raises(work: Callable[[], T]) -> T | None:
         raise
     except Exception:  # noqa: BLE001 - the task's own code
         return None
-
-
-def _any_not_finite(inputs: Inputs) -> bool:
-    return any(map(count_not_finite, inputs.tensors))
 
 
 def _without_nan(_: int, tensor: torch.Tensor) -> torch.Tensor:

@@ -49,7 +49,7 @@ def pattern(failed: list[str], passed: list[str]) -> str | None:
         kinds, advice = [VARIANTS[name].description for name in failed], [VARIANTS[name].advice for name in failed]
         return f"Wrong only on {', and on '.join(kinds)}. {' '.join(dict.fromkeys(advice))}"
     failed = [name for name in failed if not VARIANTS[name].edited]
-    if "signed" in failed and set(failed) <= {name for name, v in VARIANTS.items() if v.adds_signs}:
+    if "signed" in failed and set(failed) <= {name for name, v in VARIANTS.items() if "signed" in v.groups}:
         return "Wrong only for negative inputs."
     if failed == ["negative"]:
         return "Wrong only for negative inputs with no positive one among them: look for a maximum that starts at 0."

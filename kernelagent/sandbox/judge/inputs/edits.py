@@ -71,9 +71,9 @@ def replace_few_values(tensor: Tensor, chance: Random, *, signed: bool) -> None:
     values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     values.uniform_(0.25 * size, 0.9 * size, generator=generator)
     if signed:
-        signs = torch.empty_like(values).bernoulli_(0.8, generator=generator).mul_(2).sub_(1)
-        signs.view(-1)[0] = -1  # Or a single number's sign would be tried only by chance.
-        values.mul_(signs)
+        negative = random_bytes(tensor, chance) >= 77  # A fifth.
+        negative.view(-1)[0] = True  # Or a single number's sign would be tried only by chance.
+        values = torch.where(negative, -values, values)
     tensor.copy_(torch.where(hidden, tensor, values))
 
 
@@ -83,8 +83,7 @@ def mask(tensor: Tensor, chance: Random, *, value: float, axis: int | None, rest
     A row of masked values alone often has no answer, so some places are spared: the end of the axis, or with no axis
     the start of the last one, which is all that a causal row may see; and the diagonal, for the same reason.
     """
-    generator = _generator(tensor, chance)
-    masked = torch.empty(tensor.shape, dtype=torch.bool, device=tensor.device).bernoulli_(0.25, generator=generator)
+    generator, masked = _generator(tensor, chance), random_bytes(tensor, chance) >= 64
     if axis is None:
         masked[..., 0] = False
     else:
@@ -149,21 +148,24 @@ def scatter(tensor: Tensor, chance: Random, *, values: list[int]) -> None:
         tensor.masked_fill_(lots == number, value)
     if tensor.dim() > 1 and len(tensor) > 2:
         tensor[len(tensor) // 2] = values[-1]
-    for value, place in zip(
-        values, chance.sample(range(tensor.numel()), min(len(values), tensor.numel())), strict=False
-    ):
-        tensor[_place(tensor, place)] = value
+    for value, place in _placed(values, tensor, chance):
+        tensor[place] = value
 
 
 def insert(tensor: Tensor, chance: Random, *, values: list[int], length: int) -> None:
     """Each value once, or in place of the index that means the same on an axis of this length. None then repeats."""
-    for value, place in zip(
-        values, chance.sample(range(tensor.numel()), min(len(values), tensor.numel())), strict=False
-    ):
+    for value, place in _placed(values, tensor, chance):
         if (same := tensor.long() % length == value % length).any():
             tensor.masked_fill_(same, value)
         else:
-            tensor[_place(tensor, place)] = value
+            tensor[place] = value
+
+
+def random_bytes(like: Tensor, chance: Random) -> Tensor:
+    """An int8 for each element. They are drawn eight at a time, since a CPU draws slowly."""
+    words = torch.empty(like.numel() // 8 + 1, dtype=torch.int64, device=like.device)
+    words.random_(-(1 << 63), None, generator=_generator(like, chance))
+    return words.view(torch.int8)[: like.numel()].view(like.shape)
 
 
 class _Spread(NamedTuple):
@@ -191,6 +193,12 @@ def _slabs(tensor: Tensor, chance: Random) -> Iterator[Tensor]:
             yield tensor.narrow(axis, length // 3, thickness)
         if length >= 8:
             yield tensor.narrow(axis, chance.randrange(length - thickness + 1), thickness)
+
+
+def _placed(values: list[int], tensor: Tensor, chance: Random) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Each with a place of its own, while there are any."""
+    numbers = chance.sample(range(tensor.numel()), min(len(values), tensor.numel()))
+    return zip(values, (_place(tensor, number) for number in numbers), strict=False)
 
 
 def _place(tensor: Tensor, number: int) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from kernelagent.sandbox.harness.values import Inputs
 from kernelagent.sandbox.judge.comparison import is_exact
 from kernelagent.sandbox.judge.inputs import edits
 from kernelagent.sandbox.judge.inputs.edits import Edit
-from kernelagent.sandbox.judge.inputs.sampler import Sampler
 
 Option = list[Edit]
 Ladder = list[Option]
@@ -25,54 +24,59 @@ _MOST_LEAD = 2048
 """More than the threads of a block, so that each of them starts on a masked value."""
 
 
+class Probes(NamedTuple):
+    """Each runs the reference."""
+
+    constants: Callable[[], list[int]]
+    """The integers that it compares with or ignores."""
+    runs: Callable[[Option], bool]
+    """It does not raise."""
+    takes: Callable[[Option], bool]
+    """Its output is finite too."""
+
+
 class Proposals:
-    """At one size."""
+    """At one size. The public methods give one draw for each call of the candidate."""
 
     def __init__(
         self,
-        sampler: Sampler,
         own: Inputs,
         weights: list[Tensor],
-        constants: Callable[[], list[int]],
-        takes: Callable[[Option], bool],
-        runs: Callable[[Option], bool],
+        continuous: set[int],
+        plain: set[int],
+        skipped: list[str],
+        probes: Probes,
     ) -> None:
-        """`runs`: the reference does not raise. `takes`: its output is finite too."""
-        self._sampler, self._constants, self._takes, self._runs = sampler, constants, takes, runs
-        self._signed, self._free = "signed" not in sampler.skipped, "unstructured" not in sampler.skipped
-        self._repeats = "repeats" not in sampler.skipped
+        self._plain, self._probes = plain, probes
+        self._signed, self._free, self._repeats = (n not in skipped for n in ("signed", "unstructured", "repeats"))
         tensors = {index: tensor for index, tensor in enumerate(own.tensors) if _can_edit(tensor)}
         self._like = {index: torch.empty_like(tensor, device="meta") for index, tensor in tensors.items()}
         self._lengths = sorted({length for tensor in (*own.tensors, *weights) for length in tensor.shape})
-        self._continuous = [index for index in tensors if index in sampler.continuous]
-        spans = {i: (t.min().item(), t.max().item()) for i, t in tensors.items() if i not in sampler.continuous}
+        self._continuous = [index for index in tensors if index in continuous]
+        spans = {i: (t.min().item(), t.max().item()) for i, t in tensors.items() if i not in continuous}
         self._spans: dict[int, tuple[Any, Any]] = {
             index: (low, high)
             for index, (low, high) in spans.items()
-            if low == high or (low < high and (self._free or index in sampler.plain))
+            if low == high or (low < high and (self._free or index in plain))
         }
         """The lowest and highest value of each tensor that is not continuous, and has no structure to keep."""
 
-    def draws(self, variant: str) -> list[Draw]:
-        """Each is one call of the candidate."""
-        floats: list[int | None] = [*self._continuous] if self._free or not self._continuous else [None]
+    def each_float(self, change: edits.Change) -> list[Draw]:
+        return [[_ladder(target, change) for target in self._floats]]
 
-        def each_float(change: edits.Change) -> list[Draw]:
-            return [[[[Edit(target, change)]] for target in floats]]
+    def minus_inf(self) -> list[Draw]:
+        return [[self._masked(target) for target in [*self._floats, *self._blank]]]
 
-        makers: dict[str, Callable[[], list[Draw]]] = {
-            "unstructured": lambda: [list(self._unstructured())],
-            "large_mean": lambda: each_float(partial(edits.shift, sign=1)),
-            "negative_mean": lambda: each_float(partial(edits.shift, sign=-1)),
-            "zero_rows": lambda: each_float(partial(edits.fill_rows, value=0)),
-            "zeros": lambda: each_float(partial(edits.fill, value=0)),
-            "ties": lambda: each_float(edits.equalise),
-            "minus_inf": lambda: [[self._masked(target) for target in [*floats, *self._blank]]],
-            "masks": self._masks,
-            "repeats": lambda: [[_repeating(index) for index in self._repeatable]],
-            "special_integers": self._special_integers,
-        }
-        return [draw for draw in makers[variant]() if draw]
+    def repeats(self) -> list[Draw]:
+        return [[_repeating(index) for index in self._integers if self._like[index].numel() > 1]]
+
+    def unstructured(self) -> list[Draw]:
+        return [[ladder for index in self._like if (ladder := self._unstructured(index))]]
+
+    @property
+    def _floats(self) -> list[int | None]:
+        """Where the structure is to be kept, the random numbers that it is built on."""
+        return [*self._continuous] if self._free or not self._continuous else [None]
 
     @property
     def _blank(self) -> list[int]:
@@ -80,10 +84,6 @@ class Proposals:
         return [
             index for index, span in self._spans.items() if span == (0, 0) and self._like[index].is_floating_point()
         ]
-
-    @property
-    def _repeatable(self) -> list[int]:
-        return [index for index in self._integers if self._like[index].numel() > 1]
 
     @cached_property
     def _integers(self) -> dict[int, tuple[int, bool]]:
@@ -95,25 +95,25 @@ class Proposals:
         top = own = self._spans[index][1]
         most = torch.iinfo(self._like[index].dtype).max
         for value in sorted({end for n in self._lengths for end in (n - 1, n) if own < end <= most}):
-            if not self._runs(_holding(index, value)):
+            if not self._probes.runs(_holding(index, value)):
                 return top, True
             top = value
         # Nothing bounds it. If it is a length, the full one is the next that some axis has.
         return next((length for length in self._lengths if own <= length <= most), own), False
 
-    def _unstructured(self) -> Iterator[Ladder]:
+    def _unstructured(self, index: int) -> Ladder:
         signs = [True, False] if self._signed else [False]
-        for index, like in self._like.items():
-            low, high = self._spans.get(index, (0, 0))
-            has_few_floats = like.is_floating_point() and index in self._spans
-            if has_few_floats and (low < high or high == 1):
-                yield _ladder(index, *(partial(edits.replace_few_values, signed=signed) for signed in signs))
-            elif index in self._sampler.plain:
-                continue
-            elif index in self._continuous or has_few_floats:
-                yield _ladder(index, *(partial(edits.redraw, signed=signed) for signed in signs))
-            elif index in self._integers:
-                yield _ladder(index, *[edits.redraw_integers] * self._repeats, edits.shuffle)
+        low, high = self._spans.get(index, (0, 0))
+        has_few_floats = self._like[index].is_floating_point() and index in self._spans
+        if has_few_floats and (low < high or high == 1):
+            return _ladder(index, *(partial(edits.replace_few_values, signed=signed) for signed in signs))
+        if index in self._plain:
+            return []
+        if index in self._continuous or has_few_floats:
+            return _ladder(index, *(partial(edits.redraw, signed=signed) for signed in signs))
+        return (
+            _ladder(index, *[edits.redraw_integers] * self._repeats, edits.shuffle) if index in self._integers else []
+        )
 
     def _masked(self, target: int | None) -> Ladder:
         shape = self._like[self._continuous[0] if target is None else target].shape
@@ -128,7 +128,7 @@ class Proposals:
             ladder.append([Edit(target, partial(edits.fill_start, value=-math.inf, axis=axis, count=count)), *lifted])
         return ladder
 
-    def _masks(self) -> list[Draw]:
+    def masks(self) -> list[Draw]:
         """Nothing says which of a mask's two values hides, so each takes both parts."""
         mixed, rows, lows, highs = draws = [[], [], [], []]  # type: ignore[var-annotated]
         for index, (low, high) in self._spans.items():
@@ -147,15 +147,17 @@ class Proposals:
                 draw += [] if low == high == value else [_ladder(index, partial(edits.fill, value=value))]
         return draws
 
-    def _special_integers(self) -> list[Draw]:
+    def special_integers(self) -> list[Draw]:
         """As many draws as the smallest tensor needs to hold each of its values once."""
         ladders = []
         for index, (top, bounded) in self._integers.items():
             limits, low = torch.iinfo(self._like[index].dtype), self._spans[index][0]
             ends = [low, top, -top - 1] if bounded else [low, top] + [limits.min, limits.max] * (limits.bits <= 16)
-            wanted = dict.fromkeys([*ends, 0, -1, -100, *self._constants()[:_MOST_CONSTANTS]])
-            floor = limits.min if self._signed else 0
-            values = [value for value in wanted if floor <= value <= limits.max and self._takes(_holding(index, value))]
+            wanted = dict.fromkeys([*ends, 0, -1, -100, *self._probes.constants()[:_MOST_CONSTANTS]])
+            least = limits.min if self._signed else 0
+            values = [
+                value for value in wanted if least <= value <= limits.max and self._probes.takes(_holding(index, value))
+            ]
             ladders.append(
                 [self._inserting(index, some, top + 1) for some in _dealt(values, self._like[index].numel())]
             )

@@ -26,7 +26,6 @@ from kernelagent.schema.profile import Size
 _SOURCES = {"rand", "randn", "rand_like", "randn_like", "normal", "uniform_", "normal_"}
 _KEEP_PLAIN = {"to", "cuda", "half", "bfloat16", "float", "double", "bool", "int", "long", "mul", "div", "gt", "lt"}
 """With a number for its other argument, none of these gives independent values a structure."""
-_CHUNK = 1 << 24
 _FEW_VALUES = 16
 _SAMPLE = 4096
 
@@ -75,7 +74,7 @@ class Sampler:
         variant = VARIANTS[name]
         if variant.edited:
             calls = self._calls(name, size) or [[]]
-            return self.edited(calls[seed % len(calls)], seed, size)
+            return self.edited(self.draw("own", seed, size), calls[seed % len(calls)], seed)
         inputs = self._call(seed, variant, size)
         if self._to_restore and name != "own":
             own = self._call(seed, VARIANTS["own"], size).tensors
@@ -98,23 +97,23 @@ class Sampler:
         """How many draws it takes to show all of a variant."""
         return len(self._calls(name, size)) if VARIANTS[name].edited else 1
 
-    def edited(self, edits: list[Edit], seed: int, size: Size | None = None) -> Inputs:
-        inputs, chance = self.draw("own", seed, size), random.Random(seed + 2)
-        tensors = inputs.tensors
+    def edited(self, own: Inputs, edits: list[Edit], seed: int) -> Inputs:
+        """`own` is the task's own draw under this seed, and stays as it is."""
+        tensors, chance = list(own.tensors), random.Random(seed + 2)
         if at_sources := [edit for edit in edits if edit.target is None]:
 
             def change(source: Tensor) -> None:
                 for edit in at_sources:
                     edit.apply(source, chance)
 
-            varied = self._drawn(seed, _VariedSources(change), size).tensors
-            tensors[:] = [varied[index] if index in self.continuous else own for index, own in enumerate(tensors)]
+            varied = self._drawn(seed, _VariedSources(change), own.size).tensors
+            tensors = [varied[index] if index in self.continuous else each for index, each in enumerate(tensors)]
         for index in {edit.target for edit in edits if edit.target is not None}:
-            tensors[index] = exact_copy(tensors[index])  # The task may keep the original.
+            tensors[index] = exact_copy(tensors[index])
         for edit in edits:
             if edit.target is not None:
                 edit.apply(tensors[edit.target], chance)
-        return inputs
+        return own.map(lambda index, _: tensors[index])
 
     def _calls(self, name: str, size: Size | None) -> list[list[Edit]]:
         return self.edits.get(name, {}).get(named(size or self.size), [])
@@ -191,36 +190,8 @@ def seeds_ignored() -> Iterator[None]:
 
 
 def _vary(flat: Tensor, variant: Variant, chance: random.Random, number: int) -> None:
-    """In place, and with a generator of its own, so that the task's later draws stay what they were."""
-    count = flat.numel()
-    if variant.outliers:
-        _add_outliers(flat, chance, number)
-    if variant.negative:
-        flat.abs_().neg_()
-    if variant.signed:
-        generator = torch.Generator(flat.device).manual_seed(chance.getrandbits(63))
-        for start in range(0, count, _CHUNK):
-            part = flat[start : start + _CHUNK]
-            part.mul_(torch.empty_like(part).bernoulli_(generator=generator).mul_(2).sub_(1))
-            if variant.ramp:
-                low, high = (0.2 + 2.8 * at / count for at in (start, start + len(part)))
-                part.mul_(torch.linspace(low, high, len(part), device=part.device))
-    if variant.ramp and count:
-        # The last of the outliers is the highest value, so here it is the lowest: a minimum cannot drop it either.
-        flat[-1] = flat[-1].sign().abs() * -1.25 * flat[-_CHUNK:].abs().max()
-
-
-def _add_outliers(flat: Tensor, chance: random.Random, number: int) -> None:
-    """Two lie at the end, which is in the tail of every axis, so that a maximum or a sum that drops a tail misses them.
-
-    They move up with the tensor's `number`, since those of two tensors would cancel or overflow if they met.
-    """
-    count = flat.numel()
-    end = max(0, count - 2 * number - 2)
-    places = [end + 1, end, *chance.sample(range(end), min(14, end))][: count // 4]
-    for turn, place in enumerate(places):
-        size = chance.uniform(*{0: (28, 32), 1: (8, 16)}.get(turn, (8, 28)))
-        flat[place] = flat[place].sign().abs() * (-1) ** turn * size
+    for step in variant.steps if len(flat) else ():
+        step(flat, chance, number)
 
 
 def _moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:

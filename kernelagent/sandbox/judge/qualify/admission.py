@@ -1,29 +1,33 @@
 """Which edited inputs, and which signed weights, lie in the reference's domain? Found by running it on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
-
-import torch
 
 from kernelagent.sandbox.harness.buffer import lay_out
 from kernelagent.sandbox.harness.values import Inputs, Outputs
+from kernelagent.sandbox.harness.weights import gather
 from kernelagent.sandbox.judge.accuracy.choices import Leaning, Usage
 from kernelagent.sandbox.judge.accuracy.domain import Guard
 from kernelagent.sandbox.judge.comparison import alike
-from kernelagent.sandbox.judge.inputs.proposals import Draw, Option, Proposals
+from kernelagent.sandbox.judge.inputs.proposals import Draw, Option, Probes, Proposals
 from kernelagent.sandbox.judge.inputs.sizes import named
-from kernelagent.sandbox.judge.inputs.variants import VARIANTS, WEIGHTS
+from kernelagent.sandbox.judge.inputs.variants import VARIANTS, WEIGHTS, Variant
 from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask, TaskSize
 from kernelagent.sandbox.judge.qualify.steps import Steps, briefly
 from kernelagent.sandbox.judge.reference.reference import Reference
 from kernelagent.sandbox.judge.refusal import Unfit
+from kernelagent.schema.profile import Size
 
 _MOST_TRIES = 24
 """Of sets of weights."""
 
 
 class Admission:
-    def __init__(self, reference: Reference, qualified: QualifiedTask, steps: Steps) -> None:
+    def __init__(
+        self, reference: Reference, qualified: QualifiedTask, steps: Steps, own: Callable[[Size], Inputs]
+    ) -> None:
+        """`own` gives the task's own draw under `SEED`."""
+        self._own = own
         self._reference, self._qualified, self._steps = reference, qualified, steps
         self._sampler = reference.sampler
         self._proposals: dict[str, Proposals] = {}
@@ -73,30 +77,31 @@ class Admission:
                 reference.scales.admitted.pop(kind, None)
                 reference.reseed(SEED)
 
-    def admit_inputs(self) -> None:
-        for name in [
-            name for name, variant in VARIANTS.items() if variant.edited and name not in self._sampler.skipped
-        ]:
-            self._steps.optional(name, f"Not checked on {VARIANTS[name].description}", partial(self._admit, name))
+    def admit_inputs(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (variant := VARIANTS[name]).draws and name not in self._sampler.skipped:
+                admit = partial(self._admit, name, variant.draws)
+                self._steps.optional(name, f"Not checked on {variant.description}", admit)
 
-    def _admit(self, variant: str) -> None:
-        found, proposed = {}, False
+    def _admit(self, name: str, propose: Callable[[Proposals], list[Draw]]) -> None:
+        variant, found, proposed = VARIANTS[name], {}, False
         for task_size in self._qualified.task_sizes:
-            self._steps.announce(variant)
-            draws = self._proposals_at(task_size).draws(variant)
+            self._steps.announce(name)
+            draws = [draw for draw in propose(self._proposals_at(task_size)) if draw]
             taken = [self._taken(draw, partial(self._try, variant, task_size)) for draw in draws]
             found[named(task_size.size)], proposed = [edits for edits in taken if edits], proposed or bool(draws)
         if any(found.values()):
-            self._sampler.edits[variant] = found
-            self._qualified.preparation.variants.append(variant)
-        elif proposed and variant != "minus_inf":  # Few references take that.
+            self._sampler.edits[name] = found
+            self._qualified.preparation.variants.append(name)
+        elif proposed and not variant.masked:
             raise Unfit(self._cause)
 
     def _proposals_at(self, task_size: TaskSize) -> Proposals:
         @cache
         def constants() -> list[int]:
+            own = self._own(task_size.size)
             with (guard := Guard()):
-                self._reference.run(self._sampler.draw("own", SEED, task_size.size))
+                self._reference.run(own)
             return guard.constants
 
         def runs(option: Option) -> bool:
@@ -106,9 +111,9 @@ class Admission:
             return self._passes(lambda: self._require_usable(self._run(option, task_size, Guard(), bounded=True)[1]))
 
         if (key := named(task_size.size)) not in self._proposals:
-            own, weights = self._sampler.draw("own", SEED, task_size.size), self._reference.model.state_dict().values()
-            shapes = [weight for weight in weights if isinstance(weight, torch.Tensor)]
-            self._proposals[key] = Proposals(self._sampler, own, shapes, constants, takes, runs)
+            sampler, weights = self._sampler, list(gather(self._reference.model)[0].values())
+            own, probes = self._own(task_size.size), Probes(constants, runs, takes)
+            self._proposals[key] = Proposals(own, weights, sampler.continuous, sampler.plain, sampler.skipped, probes)
         return self._proposals[key]
 
     def _taken(self, draw: Draw, attempt: Callable[[Option], None]) -> Option:
@@ -121,16 +126,15 @@ class Admission:
             taken += next((option for option in ladder if self._passes(partial(attempt, taken + option))), [])
         return taken
 
-    def _try(self, variant: str, task_size: TaskSize, option: Option) -> None:
-        guard = Guard(ordered_writes=VARIANTS[variant].discrete, finite_products=variant == "minus_inf")
-        inputs, outputs = self._run(option, task_size, guard, bounded=variant in ("repeats", "special_integers"))
-        self._require_usable(outputs, masked=VARIANTS[variant].masked)
+    def _try(self, variant: Variant, task_size: TaskSize, option: Option) -> None:
+        guard = Guard(ordered_writes=variant.discrete, finite_products=variant.masked)
+        inputs, outputs = self._run(option, task_size, guard, bounded=variant.counts)
+        self._require_usable(outputs, masked=variant.masked)
         self._require_settled(inputs, self._reference.truth)
         self._qualified.note_sizes(task_size, inputs, outputs)
 
     def _run(self, option: Option, task_size: TaskSize, guard: Guard, *, bounded: bool) -> tuple[Inputs, Outputs]:
-        """`bounded`: an integer may be a count, which makes the output as large as one likes."""
-        inputs = self._sampler.edited(option, SEED + 1, task_size.size)
+        inputs = self._sampler.edited(self._own(task_size.size), option, SEED)
         with guard:
             outputs = self._reference.run(inputs)
         if bounded and lay_out(outputs.values(), packed=True)[1] > 2 * task_size.output_bytes + (1 << 20):

@@ -52,18 +52,23 @@ class Qualification:
         self._require_agreement(self._inputs(), own)
         self._make_sensitive(self._inputs(), own)
         del own
-        admission = Admission(self.reference, self.qualified, self.steps)
+        admission = Admission(self.reference, self.qualified, self.steps, self._inputs)
         self.steps.failure("choices", lambda: admission.find_choices(self._inputs()))
         admission.admit_weights(self._inputs())
         self._try_variants(self.reference.run(self._inputs()))
         self._choose_truth()
-        admission.admit_inputs()
+        admission.admit_inputs(VARIANTS)
         if self.reference.sizes:
             Survey(self.reference, self.qualified, self.steps, self.hardware.memory_bytes).run(cautious=cautious)
         self.reference.forget_float64()
         self.hardware.release()
         self.steps.optional("sources", "The model is not shown the source of imported classes", self._find_sources)
         return self.qualified
+
+    def admit_only(self, variant: str) -> None:
+        """Enough for the reference's sampler to draw it."""
+        self._walk_task_sizes()
+        Admission(self.reference, self.qualified, self.steps, self._inputs).admit_inputs([variant])
 
     def _inputs(self, size: Size | None = None) -> Inputs:
         """The last draw is kept, since a large one takes a while."""
@@ -157,10 +162,17 @@ class Qualification:
             self.reference.settles_statistics = False
 
     def _try_variants(self, own: Outputs) -> None:
-        sampler, moved = self.reference.sampler, []
+        """`own` is of the largest size."""
+        sampler, moving = self.reference.sampler, list[str]()
 
         def attempt(name: str) -> None:
-            moved.append(any([self._moves(name, task_size, own) for task_size in self.qualified.task_sizes]))  # noqa: C419
+            moves = False
+            for task_size in self.qualified.task_sizes:
+                outputs = self._answer(name, task_size)
+                if not moving and task_size.size == sampler.size:
+                    moves = not (same_shapes(outputs, own) and alike(outputs, own))
+                del outputs
+            moving.extend([name] if moves else [])
             self.facts.variants.append(name)
 
         attempt("own")
@@ -174,19 +186,19 @@ class Qualification:
             self.facts.notes.append(
                 "Not checked on signed or scaled inputs, since the task's have few distinct values."
             )
-        if any(moved) and not moved[0]:
-            self.facts.notes.append("The task's own inputs hardly move its output, so only the variants check much.")
-        if not any(moved):
+        if not moving:
             raise Unfit("The reference gives the same output for every input, so a constant would pass as a kernel.")
+        if moving != ["own"]:
+            self.facts.notes.append("The task's own inputs hardly move its output, so only the variants check much.")
 
-    def _moves(self, variant: str, task_size: TaskSize, own: Outputs) -> bool:
-        """Raises if the variant lies outside the reference's domain. `own` is of the largest size."""
+    def _answer(self, variant: str, task_size: TaskSize) -> Outputs:
+        """Raises if the variant lies outside the reference's domain."""
         inputs = self.reference.sampler.draw(variant, SEED + 1, task_size.size)
         outputs = self.reference.run(inputs)
         if variant != "own" and not self.qualified.usable(outputs):
             raise Unfit("the reference's output is not finite")
         self.qualified.note_sizes(task_size, inputs, outputs)
-        return task_size.size == self.reference.sampler.size and not (same_shapes(outputs, own) and alike(outputs, own))
+        return outputs
 
     def _find_sources(self) -> None:
         self.facts.sources = class_sources(self.reference.model)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernelagent.sandbox.harness.buffer import lay_out
 from kernelagent.sandbox.harness.values import Inputs, Outputs, leaves
-from kernelagent.sandbox.judge.comparison import chunks, count_not_finite
+from kernelagent.sandbox.judge.comparison import chunks, count_not_finite, is_exact, is_finite
 from kernelagent.sandbox.judge.inputs.sizes import Range
 from kernelagent.schema.preparation import Preparation, Value
 from kernelagent.schema.profile import Size
@@ -85,13 +85,13 @@ class QualifiedTask:
         """Whether the reference has an answer to hold a candidate to. `masked`: the inputs were masked with -inf."""
         if self.has_infinities:
             return not any(bool(tensor.isnan().any()) for tensor in outputs.values())
-        bad = sum(map(count_not_finite, outputs.values()))
-        if not (bad and masked):
-            return not bad
-        floats = [tensor for tensor in outputs.values() if tensor.is_floating_point()]
-        hidden = sum(int((part.float() == -math.inf).sum()) for tensor in floats for part in chunks(tensor))
+        if not masked:
+            return all(map(is_finite, outputs.values()))
+        floats = [tensor for tensor in outputs.values() if not is_exact(tensor.dtype)]
+        if not all(is_finite(t) if t.is_complex() else _is_below_infinity(t) for t in floats):
+            return False
         # Where -inf swamps the output, as in a sum, it is no mask.
-        return bad == hidden <= 0.75 * sum(tensor.numel() for tensor in floats)
+        return sum(map(count_not_finite, floats)) <= 0.75 * sum(tensor.numel() for tensor in floats)
 
     def like_listed(self, inputs: Inputs) -> bool:
         """The same arguments as at the listed sizes, apart from their sizes."""
@@ -116,6 +116,11 @@ def input_values(inputs: Inputs, changing: Collection[str] = ()) -> list[Value]:
 
 def tensor_values(tensors: Outputs) -> list[Value]:
     return [_value(name, tensor) for name, tensor in tensors.items()]
+
+
+def _is_below_infinity(tensor: Tensor) -> bool:
+    """And holds no NaN."""
+    return all(part.float().max() < math.inf for part in chunks(tensor))
 
 
 def _value(name: str, value: Any, fixed: bool = True) -> Value:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernelagent.sandbox.harness.buffer import exact_copy
 from kernelagent.sandbox.harness.values import Inputs
-from kernelagent.sandbox.judge.comparison import count_not_finite
+from kernelagent.sandbox.judge.comparison import is_finite
 from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask
 from kernelagent.sandbox.judge.qualify.steps import Steps
 from kernelagent.sandbox.judge.qualify.user_inputs import read_inputs
@@ -75,7 +75,7 @@ def _require_answer(inputs: Inputs, what: str, reference: Reference, qualified: 
     def attempt() -> None:
         outputs = reference.run(inputs)
         qualified.note_untimed(inputs, outputs)
-        if not qualified.usable(outputs) and not any(map(count_not_finite, inputs.tensors)):
+        if not qualified.usable(outputs) and all(map(is_finite, inputs.tensors)):
             raise Unfit("not finite")
 
     # The exception's text could quote a value.
