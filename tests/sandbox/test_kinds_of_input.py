@@ -189,7 +189,8 @@ def test_a_crash_names_the_kind(evaluator):
     evaluator.release(lookup)
 
 
-def test_a_tool_that_looks_for_the_crash_gets_the_same_kind_of_input():
+def test_a_tool_that_looks_for_the_crash_gets_the_same_kind_of_input(monkeypatch):
+    monkeypatch.syspath_prepend("task")  # So that what loading the task adds to the path is taken back.
     lookup = task("return x[y]", f"{ROWS}, torch.randint(32, (9,))", arguments="x, y")
     source = HEADER + module("ModelNew", "return x.index_select(0, y)", arguments="x, y")
     assignment = Assignment(job=Job(task=lookup, settings=JudgeSettings(), kind="cpu"), source=source, builds={})
