@@ -108,7 +108,7 @@ def test_a_task_turns_off_variants_and_every_verdict_says_so(evaluator):
 
 def test_a_variant_that_kills_the_judge_is_dropped(evaluator):
     preparation = evaluator.prepare(task("return x * 2 if x.abs().max() > 0.1 else os._exit(1)"))
-    assert set(VARIANTS) - set(preparation.variants) == {"signed_small", "zeros", "minus_inf", *NOT_FOR_PLAIN_FLOATS}
+    assert set(VARIANTS) - set(preparation.variants) == {"signed_small", "zeros", *NOT_FOR_PLAIN_FLOATS}
 
 
 def test_without_float64_it_says_so(evaluator):
