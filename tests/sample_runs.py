@@ -14,6 +14,7 @@ from kernelagent.schema.profile import Floor, Profile, Rates, Trace
 from kernelagent.schema.settings import JudgeSettings
 from kernelagent.schema.task import Task
 from kernelagent.schema.verdict import Speedup, Timing, Verdict
+from kernelagent.tasks.discovery import Found
 
 TASK = Task(
     filename="triple.py",
@@ -72,7 +73,7 @@ class Watched:
         instead = self.tamper(source, sanitize)
         if isinstance(instead, Verdict):
             return instead
-        return self.evaluator.evaluate(task, instead, seed, sanitize=sanitize, **rest)
+        return self.evaluator.evaluate(task, instead, seed, sanitize=sanitize, **rest | {"quick": True})
 
     def trace(self, task, source=None):
         """Each takes a process of its own, so only a test that looks at them has real ones."""
@@ -93,6 +94,12 @@ NO_CODE = "I would rather not."
 def write_task(folder=Path()):
     (folder / TASK.filename).write_text(TASK.source)
     return folder / TASK.filename
+
+
+def copies_of_the_task(count):
+    """For a batch. Every test gives them the same names, so that each is prepared once."""
+    names = [TASK.filename, *(f"{number}_{TASK.filename}" for number in range(2, count + 1))]
+    return [Found(name=f"tasks/{name}", task=TASK.model_copy(update={"filename": name})) for name in names]
 
 
 def write_replies(folder, *texts):

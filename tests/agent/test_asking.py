@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from in_process import Lent, call
-from sample_runs import NO_CODE, QUICK, TASK, WRONG, fenced, write_task
+from sample_runs import NO_CODE, QUICK, WRONG, copies_of_the_task, fenced, write_task
 from scripted_server import Response, ScriptedServer, delta, error, limited, reply
 
 from kernelagent.agent.observer import Observer
@@ -14,7 +14,6 @@ from kernelagent.agent.optimize import optimize_batch
 from kernelagent.agent.options import read_options
 from kernelagent.errors import EndpointError
 from kernelagent.runs.store import read_run
-from kernelagent.tasks.discovery import Found
 
 RUN = Path("run")
 FLAGGED = {"message": "Invalid prompt: your prompt was flagged.", "code": "invalid_prompt"}
@@ -100,10 +99,9 @@ def test_when_the_credit_runs_out_a_batch_stores_the_replies_under_way():
         assert is_ending.wait(120)
         return NO_CODE
 
-    found = [Found(name=f"{name}.py", task=TASK.model_copy(update={"filename": f"{name}.py"})) for name in "ab"]
     with ScriptedServer(accepted, error(402, "No credit")) as server, pytest.raises(EndpointError, match="credit"):
         options = read_options("eager", model="m", base_url=server.url, attempts=2, run_dir=RUN)
-        optimize_batch(found, options, Watching())
+        optimize_batch(copies_of_the_task(2), options, Watching())
     runs = [read_run(header.parent) for header in RUN.rglob("run.json")]
     assert [attempt.reply.text for run in runs for attempt in run.answered] == [NO_CODE]
     assert len(server.requests) == 2

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import exporting
 import pytest
-from in_process import Lent, call
+from in_process import Lent, call, command
 from sample_runs import (
     GOOD,
     KERNELAGENT,
@@ -21,7 +21,6 @@ from sample_runs import (
     files_of,
     header,
     json_lines,
-    kernelagent,
     write_replies,
 )
 from scripted_server import ScriptedServer, error, hang
@@ -39,15 +38,15 @@ STATES = ["correct", "none_correct", "refused", "refused", "correct"]
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, environment):
+def finished(tmp_path_factory, evaluator):
     home = tmp_path_factory.mktemp("home")
     for name, source in TASKS.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(source)
     with ScriptedServer(hang(), error(429, "slow down"), error(500, "oops"), fenced(GOOD)) as server:
         options = ["--model", "scripted", "--base-url", server.url, "--json"]
-        command = [*KERNELAGENT, "batch", "kb", "--attempts", "1", *options, *QUICK]
-        with subprocess.Popen(command, cwd=home, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as first:
+        arguments = [*KERNELAGENT, "batch", "kb", "--attempts", "1", *options, *QUICK]
+        with subprocess.Popen(arguments, cwd=home, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as first:
             try:
                 server.wait_for_requests(1, timeout=600)
             finally:
@@ -55,7 +54,10 @@ def finished(tmp_path_factory, environment):
             output, errors = first.communicate()
         assert (first.returncode, json.loads(output)["stop"], "Traceback" in errors) == (130, None, False), errors
         (home / "kb").rename(home / "renamed")
-        done = kernelagent("resume", "latest", *options, cwd=home)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(home)
+            Lent(evaluator, patch)
+            done = command("resume", "latest", *options)
     assert done.returncode == 0, done.stderr
     return done, home
 

@@ -2,12 +2,12 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from in_process import Lent
-from sample_runs import GOOD, NO_CODE, TASK, Watched, fenced, verdict, write_replies
+from sample_runs import GOOD, NO_CODE, TASK, Watched, copies_of_the_task, fenced, verdict, write_replies
 from scripted_server import ScriptedServer, error, hang, reply
 
 from kernelagent.agent.batch.replay import replay_batch
@@ -28,23 +28,20 @@ from kernelagent.runs.exchange import EndpointSettings, Message, Request
 from kernelagent.runs.record import Plan
 from kernelagent.runs.store import open_run, read_run
 from kernelagent.schema.settings import JudgeSettings
-from kernelagent.tasks.discovery import Found
 
 BATCH, CPU = Path("batch"), Target(device="cpu")
 REQUEST = Request(id="001", number=1, messages=[Message(role="user", content="Go")])
 DOLLAR = reply(NO_CODE, usage={"prompt_tokens": 0, "completion_tokens": 1_000_000})
 
 
-class Cramped:
-    """The real evaluator, with room for one task, and a record of how many it was made to hold."""
+class Cramped(Lent):
+    """With room for one task, and a record of how many it was made to hold."""
 
     capacity = 1
 
-    def __init__(self, evaluator):
-        self.evaluator, self.held, self.most, self.name = evaluator, set(), 0, evaluator.machine.name
-
-    def __getattr__(self, name):
-        return getattr(self.evaluator, name)
+    def __init__(self, evaluator, monkeypatch):
+        super().__init__(evaluator, monkeypatch)
+        self.held, self.most, self.name, self.frees = set(), 0, evaluator.machine.name, False
 
     def prepare(self, task):
         self.held.add(task.digest)
@@ -56,15 +53,14 @@ class Cramped:
 
     def release(self, task):
         self.held.remove(task.digest)
-        self.evaluator.release(task)
+        if self.frees and task.source == TASK.source:
+            self.evaluator.release(task)
 
 
 @pytest.fixture
 def cramped(evaluator, monkeypatch):
     monkeypatch.setenv("KERNELAGENT_PRICES", "0,1")
-    cramped = Cramped(evaluator)
-    monkeypatch.setattr("kernelagent.sandbox.devices.opening.open_evaluator", lambda *_, **__: nullcontext(cramped))
-    return cramped
+    return Cramped(evaluator, monkeypatch)
 
 
 def author(server):
@@ -72,11 +68,9 @@ def author(server):
 
 
 def start(author, count=2, **limits):
-    tasks = [TASK.model_copy(update={"filename": f"{number}.py"}) for number in range(count)]
-    found = [Found(name=f"t/{task.filename}", task=task) for task in tasks]
     terms = {"settings": JudgeSettings(baseline="eager"), "limits": Limits(**limits), "dry_run": author is None}
     options = Options(target=CPU, author=author or Author(), run_dir=BATCH, **terms)
-    return batch_result(optimize_batch(found, options, Observer()))
+    return batch_result(optimize_batch(copies_of_the_task(count), options, Observer()))
 
 
 def go_on(author, **limits):
@@ -84,7 +78,7 @@ def go_on(author, **limits):
 
 
 def test_tasks_wait_for_replies_together_though_only_one_fits_the_evaluator(cramped):
-    both = threading.Barrier(2, timeout=300)
+    cramped.frees, both = True, threading.Barrier(2, timeout=300)
 
     def once_both_have_asked(request):
         return fenced(GOOD) if both.wait() else NO_CODE

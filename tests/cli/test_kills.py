@@ -7,7 +7,10 @@ import subprocess
 import time
 from pathlib import Path
 
-from sample_runs import KERNELAGENT, NO_CODE, QUICK, candidate, fenced, files_of, kernelagent, write_task
+import pytest
+from borrowing import lending
+from in_process import Lent, call
+from sample_runs import KERNELAGENT, NO_CODE, QUICK, candidate, fenced, files_of, write_task
 from scripted_server import ScriptedServer, hang, reply
 
 from kernelagent.runs.store import read_run
@@ -16,12 +19,18 @@ RUN = Path("run")
 KILLS = 10
 
 
+@pytest.fixture
+def warm_command(evaluator, monkeypatch):
+    with lending(Lent(evaluator, monkeypatch)) as command:
+        yield command
+
+
 def steps_stored():
     files = files_of(RUN / "attempts")
     return {name: content for name, content in files.items() if Path(name).name.startswith(("reply", "verdict"))}
 
 
-def test_no_stored_step_is_lost_and_no_answered_request_is_sent_again():
+def test_no_stored_step_is_lost_and_no_answered_request_is_sent_again(warm_command):
     chance, asked_again = random.Random(4), []
 
     def answer(request):
@@ -38,7 +47,8 @@ def test_no_stored_step_is_lost_and_no_answered_request_is_sent_again():
         command = ["optimize", write_task(), *QUICK, *endpoint, "--run-dir", RUN, "--attempts", "1000"]
         stored = {}
         for kill in range(KILLS):
-            with subprocess.Popen([*KERNELAGENT, *command], stdout=subprocess.DEVNULL) as process:
+            program = warm_command if kill else KERNELAGENT
+            with subprocess.Popen([*program, *command], stdout=subprocess.DEVNULL) as process:
                 try:
                     # Most kills are aimed at the search, since start-up takes far longer and writes nothing.
                     if kill % 4 != 3:
@@ -50,23 +60,23 @@ def test_no_stored_step_is_lost_and_no_answered_request_is_sent_again():
             assert stored.items() <= steps_stored().items()
             stored, command = steps_stored(), ["resume", RUN]
         attempts = len(read_run(RUN).answered) + 1
-        done = kernelagent("resume", RUN, "--attempts", attempts, "--json")
+        status, output, _ = call("resume", RUN, "--attempts", attempts, "--json")
 
     assert asked_again == []
     assert stored.items() <= steps_stored().items()
-    result = json.loads(done.stdout)
+    result = json.loads(output)
     assert [verdict["candidate"] for verdict in result["attempts"]] == [f"{n:03}" for n in range(1, attempts + 1)]
     assert {verdict["status"] for verdict in result["attempts"]} <= {"ok", "wrong", "no_code"}
-    assert done.returncode == (0 if result["best"] else 1)
+    assert status == (0 if result["best"] else 1)
 
 
-def test_an_interrupt_is_clean_and_a_second_process_is_refused():
+def test_an_interrupt_is_clean_and_a_second_process_is_refused(warm_command):
     with ScriptedServer(NO_CODE, hang("Thinking")) as server:
         command = ["optimize", write_task(), *QUICK, "--model", "m", "--base-url", server.url, "--run-dir", RUN]
         # Of the first round's three requests, one is answered and two hang.
-        for number, requests in [(signal.SIGINT, 3), (signal.SIGTERM, 5)]:
+        for program, number, requests in [(KERNELAGENT, signal.SIGINT, 3), (warm_command, signal.SIGTERM, 5)]:
             with subprocess.Popen(
-                [*KERNELAGENT, *command, "--json"],
+                [*program, *command, "--json"],
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -75,12 +85,12 @@ def test_an_interrupt_is_clean_and_a_second_process_is_refused():
             ) as process:
                 try:
                     server.wait_for_requests(requests)
-                    second = kernelagent("resume", RUN)
+                    second, _, refusal = call("resume", RUN)
                     process.send_signal(number)
                     output, errors = process.communicate(timeout=120)
                 finally:
                     process.kill()
-            assert (second.returncode, "Another process" in second.stderr) == (2, True)
+            assert (second, "Another process" in refusal) == (2, True)
             assert process.returncode == 130
             go_on = f"kernelagent resume run --base-url {server.url} --device cpu"
             assert errors.endswith(f"Interrupted.\nThe run is stored. To go on: {go_on}\n")
