@@ -11,9 +11,8 @@ from kernelagent.agent.llm.offline.inbox import Inbox
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author, Options, updated
 from kernelagent.agent.search.loop import search
-from kernelagent.agent.search.resuming import has_work, settle_on
+from kernelagent.agent.search.resuming import adopt_bench, has_work
 from kernelagent.agent.search.strategy import spent_budget
-from kernelagent.agent.steering import combined
 from kernelagent.errors import UsageError
 from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.exchange import EndpointSettings
@@ -61,7 +60,7 @@ class RunJob:
         self._store, self._author, self._target, self._observer = store, options.author, options.target, observer
         self.stored, self._bench = store.run, store.run.bench
         self._budget = updated(store.run.header.budget, options.budget)
-        self._steering = combined(store.run.header.steering, options.steering)
+        self._steering = store.run.header.steering.plus(options.steering)
         self.cost_limit = self._budget.max_cost
 
     def deliver(self, inbox: Inbox) -> None:
@@ -99,7 +98,7 @@ class RunJob:
         self._store.save_header(budget=self._budget, steering=self._steering, **changes)
 
     def search(self, authors: Authors, evaluator: Evaluator) -> None:
-        settle_on(self._store, self._bench, self._observer)
+        adopt_bench(self._store, self._bench, self._observer)
         self._observer.started(self.stored)
         search(self._store, authors.llm_for(self.stored.task.filename), evaluator, self._observer)
 
@@ -118,5 +117,5 @@ def new_header(
         settings=settings,
         endpoint=endpoint,
         budget=budget,
-        steering=combined(Steering(), steering),
+        steering=Steering().plus(steering),
     )

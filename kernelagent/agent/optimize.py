@@ -16,12 +16,11 @@ from kernelagent.agent.llm.offline.inbox import Inbox
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.offline import update_requests
 from kernelagent.agent.options import Options
-from kernelagent.agent.steering import combined
 from kernelagent.errors import KernelAgentError, UsageError
 from kernelagent.runs import wording
 from kernelagent.runs.batch.record import Batch, Manifest
 from kernelagent.runs.batch.store import BATCH, create_batch, entries_for, is_batch, open_batch
-from kernelagent.runs.catalog import enlist, new_folder
+from kernelagent.runs.catalog import link_into_runs, new_folder
 from kernelagent.runs.record import Run, Steering
 from kernelagent.runs.store import RUN, create_run, open_run
 from kernelagent.sandbox.evaluator import Evaluator
@@ -36,7 +35,7 @@ def optimize(path: Path, options: Options, observer: Observer) -> Run:
             bench = prepare(evaluator, task, observer)
         header = new_header(task, options.settings, authors.endpoint, options.budget, options.steering)
         with create_run(options.run_dir or new_folder(task.name), header, task, bench) as store:
-            enlist(store.run.folder, observer.note)
+            link_into_runs(store.run.folder, observer.note)
             _search(RunJob(store, options, observer), authors, evaluator, options)
     return store.run
 
@@ -51,12 +50,12 @@ def optimize_batch(found: Sequence[Found], options: Options, observer: Observer)
                 settings=options.settings,
                 endpoint=authors.endpoint,
                 limits=options.limits,
-                steering=combined(Steering(), options.steering),
+                steering=Steering().plus(options.steering),
                 dry_run=options.dry_run,
                 tasks=entries_for(found),
             )
         with create_batch(options.run_dir or new_folder("batch"), manifest, found) as store:
-            enlist(store.batch.folder, observer.note)
+            link_into_runs(store.batch.folder, observer.note)
             _search(BatchJob(store, options, observer), authors, evaluator, options)
     return store.batch
 

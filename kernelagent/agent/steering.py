@@ -26,15 +26,3 @@ def _candidate(path: Path) -> str:
     if "ModelNew" not in (source := read_source(path)):
         raise UsageError(f"--start-from takes a candidate, and {path} defines no ModelNew.")
     return source
-
-
-def combined(stored: Steering, new: Steering) -> Steering:
-    """Hints and candidates add up, and templates replace. An empty hint drops those before it."""
-    hints: list[str] = []
-    for hint in [*stored.hints, *new.hints]:
-        hints = [*hints, hint] if hint else []
-    return Steering(
-        hints=list(dict.fromkeys(hints)),
-        templates=new.templates or stored.templates,
-        start_from=list(dict.fromkeys([*stored.start_from, *new.start_from])),
-    )

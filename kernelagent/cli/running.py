@@ -10,7 +10,6 @@ from kernelagent.agent import demo as demonstrating
 from kernelagent.agent import optimize as optimizing
 from kernelagent.agent import replay as replaying
 from kernelagent.agent.batch.export import export_batch
-from kernelagent.agent.batch.replay import replay_batch
 from kernelagent.agent.doctor import diagnose
 from kernelagent.agent.dry_run import dry_run
 from kernelagent.agent.evaluators import evaluator_for
@@ -83,14 +82,14 @@ def replay(run: str, best: bool, new_seeds: bool, json: bool, **given: Any) -> i
     stored, target = read_stored(find_run(run)), _read(given).target
     if isinstance(stored, Batch):
         with Progress(json=json) as progress:
-            now = replay_batch(stored, target, progress, only_best=best, new_seeds=new_seeds)
+            now = replaying.replay_batch(stored, target, progress, only_best=best, new_seeds=new_seeds)
         batch_views.replay(progress.screen, now)
         progress.output(now)
         return _own_failure(now.tasks) or int(bool(now.changed))
     with Progress(json=json) as progress:
         for note in _unchecked(stored, target):
             progress.note(note)
-        replayed = replaying.replay(stored.folder, target, progress, only_best=best, new_seeds=new_seeds)
+        replayed = replaying.replay(stored, target, progress, only_best=best, new_seeds=new_seeds)
     views.replay(progress.screen, replayed, stored)
     progress.output(replayed)
     return _own_failure(verdicts=replayed.verdicts) or int(bool(replayed.changed))

@@ -23,6 +23,8 @@ class Tried(BaseModel):
     """For a variant from a sweep, the constants that differ from its parent's, such as `BLOCK=512`."""
     given: bool = False
     """The user brought it."""
+    blocked: bool = False
+    """The server's content filter left its reply without code."""
     trace: Trace | None = None
 
 

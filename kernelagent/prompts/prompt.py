@@ -8,11 +8,6 @@ from kernelagent.prompts.brief import Brief, Tried
 from kernelagent.prompts.sections import Detail, variables_for
 from kernelagent.prompts.templating import Templates
 
-__all__ = ["BLOCKED", "Brief", "Prompt", "Tried", "prompts_for"]
-
-BLOCKED = "The server's content filter blocked the request or its reply."
-"""The message of such an attempt's verdict. sections/request.md.jinja knows it by its first words."""
-
 _FULL = Detail(
     example=True,
     advice=True,
@@ -43,13 +38,13 @@ def prompts_for(brief: Brief) -> list[Prompt]:
     """The full prompt, then ever shorter ones for when it does not fit the model's context."""
     templates, prompts = Templates(brief.templates), list[Prompt]()
     details = (_FULL, _MEDIUM, _SHORT, _NO_PARENT, _LEAST)
-    for detail in details[min(_blocked_in_a_row(brief), len(details) - 1) :]:
+    for detail in details[min(_blocked_in_a_row(brief.earlier), len(details) - 1) :]:
         system, user = templates.render(variables_for(brief, detail))
         if (prompt := Prompt(system=system, user=user)) not in prompts:
             prompts.append(prompt)
     return prompts
 
 
-def _blocked_in_a_row(brief: Brief) -> int:
+def _blocked_in_a_row(earlier: list[Tried]) -> int:
     """A filter does not say which part it mistook, so each further request goes without more of them."""
-    return len(list(itertools.takewhile(lambda tried: tried.verdict.message == BLOCKED, reversed(brief.earlier))))
+    return len(list(itertools.takewhile(lambda tried: tried.blocked, reversed(earlier))))

@@ -27,7 +27,7 @@ def new_folder(name: str) -> Path:
         raise MachineError(f"Cannot create a run in ./{RUNS}: {error.strerror}. Name a place with --run-dir.") from None
 
 
-def enlist(folder: Path, note: Callable[[str], None]) -> None:
+def link_into_runs(folder: Path, note: Callable[[str], None]) -> None:
     """Links a run or a batch that is stored elsewhere into `./runs`, so that it is found like any other."""
     real, runs = Path(os.path.realpath(folder)), Path(os.path.realpath(RUNS))
     if runs.is_relative_to(real) or any(os.path.realpath(entry) == str(real) for entry in RUNS.glob("*")):

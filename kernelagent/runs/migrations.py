@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from kernelagent.runs.ranking import wins
 from kernelagent.runs.record import Run
+from kernelagent.schema.profile import Profile
 from kernelagent.schema.verdict import Match, Ratio
 
 
@@ -20,9 +21,17 @@ class Migration(NamedTuple):
 def _objects_of_format_1(fields: dict[str, Any]) -> None:
     if "precision" in fields:  # It allowed packed weights.
         fields.setdefault("frozen_weights", True)
+    if (profile := fields.get("profile")) and _has_negative_rates(profile):
+        fields["profile"] = None
     names = {"eager_ms": "eager", "compile_ms": "compile", "tf32_ms": "eager+tf32"}
     if "eager_ms" in fields:
         fields.setdefault("baselines_ms", {name: fields[key] for key, name in names.items() if fields.get(key)})
+
+
+def _has_negative_rates(profile: Any) -> bool:
+    """Those that were taken on a busy device could be, and no floor or share follows from them."""
+    rates = Profile.model_validate(profile).rates
+    return min([rates.bytes_per_second, *rates.flops.values()]) <= 0
 
 
 def _matches_from_speedups(run: Run) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from pydantic import AwareDatetime, BaseModel, Field, field_validator
+from pydantic import AwareDatetime, BaseModel, Field
 
 from kernelagent.errors import UsageError
 from kernelagent.runs import ranking
 from kernelagent.runs.exchange import EndpointSettings, Reply, Request, Usage
-from kernelagent.schema.preparation import ListedSize, Machine, Preparation
+from kernelagent.schema.preparation import Machine, Preparation
 from kernelagent.schema.profile import Trace
 from kernelagent.schema.settings import JudgeSettings
 from kernelagent.schema.task import Task
@@ -50,27 +50,43 @@ class Steering(BaseModel):
     start_from: list[str] = []
     """The source of each candidate to judge before the next request, and to build on."""
 
+    def plus(self, more: "Steering") -> "Steering":
+        """Hints and candidates add up, and templates replace. An empty hint drops those before it."""
+        hints: list[str] = []
+        for hint in [*self.hints, *more.hints]:
+            hints = [*hints, hint] if hint else []
+        return Steering(
+            hints=list(dict.fromkeys(hints)),
+            templates=more.templates or self.templates,
+            start_from=list(dict.fromkeys([*self.start_from, *more.start_from])),
+        )
 
-class Header(BaseModel):
-    """`run.json`."""
+
+class Terms(BaseModel):
+    """What the headers of a run and of a batch have in common."""
 
     format: int = FORMAT
     version: str
-    """The kernelagent that began the run."""
+    """The kernelagent that began it."""
     created: AwareDatetime
+    settings: JudgeSettings
+    endpoint: EndpointSettings | None = None
+    """None while every reply has come from files."""
+    steering: Steering = Steering()
+    seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
+    """Spent on the search so far."""
+
+
+class Header(Terms):
+    """`run.json`."""
+
     task: str
     """The task's file, under `task/`."""
     helpers: list[str] = []
     """The modules that it imports, under `task/`."""
-    settings: JudgeSettings
-    endpoint: EndpointSettings | None = None
-    """None while every reply has come from files."""
     budget: Budget
-    steering: Steering = Steering()
     bench: int = Field(default=1, ge=1)
     """Which bench's verdicts count."""
-    seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
-    """Spent on the search so far."""
     stop: Stop | None = None
     """Why the search ended. None: it is under way, or was cut short."""
     renewed: int = Field(default=0, ge=0)
@@ -84,18 +100,6 @@ class Bench(BaseModel):
     preparation: Preparation
     trace: Trace | None = None
     """The best baseline's kernels. They are traced before the first request."""
-
-    @field_validator("preparation")
-    @classmethod
-    def _without_spoilt_profiles(cls, preparation: Preparation) -> Preparation:
-        """Rates that were taken on a busy device can be negative, and no floor or share follows from those."""
-        preparation = preparation.model_copy(deep=True)
-        holders: list[Preparation | ListedSize] = [preparation, *preparation.sizes]
-        for holder in holders:
-            rates = holder.profile.rates if holder.profile else None
-            if rates and min([rates.bytes_per_second, *rates.flops.values()]) <= 0:
-                holder.profile = None
-        return preparation
 
 
 class Plan(BaseModel):

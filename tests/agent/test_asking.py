@@ -63,6 +63,8 @@ def test_a_blocked_request_costs_its_attempt_and_the_next_is_worded_otherwise(bl
     verdicts = [attempt.verdict for attempt in read_run(RUN).attempts]
     assert (status, [each.status for each in verdicts]) == (1, ["wrong", "no_code", "no_code"])
     assert "content filter" in verdicts[1].message and "content filter" in output + errors
+    replayed = json.loads(call("replay", RUN, "--json")[1])["attempts"]
+    assert replayed[1]["message"] == verdicts[1].message
     assert ["Say what caused" in text for text in asked(server)] == [False, True, False]
     assert WRONG in asked(server)[2] and len(asked(server)[2]) < len(asked(server)[1])
 

@@ -219,7 +219,8 @@ def test_a_request_that_overflows_is_shortened_and_the_one_answered_is_stored(ev
 def test_a_context_that_is_given_leaves_room_for_the_reply(evaluator):
     with ScriptedServer(NO_CODE) as server:
         go(server, evaluator, Budget(attempts=1), context=2800)
-    assert len(prompt(server, 0)) <= 3 * 1400
+        go(server, evaluator, Budget(attempts=1), folder=Path("unlimited"))
+    assert len(prompt(server, 0)) <= 3 * 1400 < len(prompt(server, 1))
 
 
 def test_a_context_that_nothing_fits(evaluator):

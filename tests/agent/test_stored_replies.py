@@ -22,7 +22,7 @@ def test_the_requests_number_picks_the_file_in_natural_order(tmp_path):
         text_of(replies, 5)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_one_file_as_an_editor_saves_it(tmp_path, encoding):
     (tmp_path / "reply").write_bytes("é\r\nb".encode(encoding))
     assert text_of(StoredReplies(tmp_path / "reply"), 1) == "é\nb"

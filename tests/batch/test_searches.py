@@ -10,7 +10,6 @@ from in_process import Lent
 from sample_runs import GOOD, NO_CODE, TASK, Watched, copies_of_the_task, fenced, verdict, write_replies
 from scripted_server import ScriptedServer, error, hang, reply
 
-from kernelagent.agent.batch.replay import replay_batch
 from kernelagent.agent.batch.share import Share
 from kernelagent.agent.batch.spending import Spending
 from kernelagent.agent.batch.turns import Turns
@@ -20,6 +19,7 @@ from kernelagent.agent.llm.interface import OutOfMoney, OutOfTime
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.optimize import optimize_batch, resume
 from kernelagent.agent.options import Author, Options, Target
+from kernelagent.agent.replay import replay_batch
 from kernelagent.errors import UsageError
 from kernelagent.runs.batch.record import Limits
 from kernelagent.runs.batch.result import batch_result

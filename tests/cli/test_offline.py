@@ -111,7 +111,7 @@ def test_a_failed_reply_stays_pending_and_starts_nothing(lent, line, cause):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("{}", "utf-16-le"), ("{}", "utf-32"), ("{{\\rtf1 {}}}", "ascii"), ("<!DOCTYPE html>{}", "utf-8")],
+    [("PK\3\4\0\0{}", "utf-8"), ("{{\\rtf1 {}}}", "ascii"), ("<!DOCTYPE html>{}", "utf-8")],
 )
 def test_a_reply_that_is_not_plain_text_uses_up_no_attempt(text, encoding):
     begin("--attempts", 1)

@@ -12,7 +12,7 @@ from scripted_server import ScriptedServer
 
 import kernelagent
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.search.resuming import settle_on
+from kernelagent.agent.search.resuming import adopt_bench
 from kernelagent.api import CheckOptions, OptimizeOptions
 from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.runs.record import Budget
@@ -135,5 +135,5 @@ def test_a_run_never_goes_on_silently_without_the_tensors_that_it_was_checked_on
 def test_verdicts_hold_only_for_the_tensors_that_they_were_given_on(digest, still_judged):
     stored_run("run", 2.0, on=bench(user_weights=True, user_digest="then"), stop="attempts")
     with open_run(Path("run")) as store:
-        settle_on(store, bench(user_weights=True, user_digest=digest), Observer())
+        adopt_bench(store, bench(user_weights=True, user_digest=digest), Observer())
         assert store.run.attempts[0].judged == still_judged

@@ -8,7 +8,7 @@ import pytest
 from in_process import Lent, call
 from sample_runs import NO_CODE, QUICK, stored_run, write_replies, write_task
 
-from kernelagent.runs.catalog import enlist, find_run, stored_runs
+from kernelagent.runs.catalog import find_run, link_into_runs, stored_runs
 
 
 @pytest.mark.parametrize("command", ["optimize", "batch"])
@@ -23,8 +23,8 @@ def test_latest_finds_what_was_made_with_run_dir(evaluator, monkeypatch, command
 def test_each_run_is_listed_once_and_for_as_long_as_it_exists():
     for folder in ["a/run", Path("b/run").absolute(), "runs/own"]:
         stored_run(folder)
-        enlist(Path(folder), pytest.fail)
-        enlist(Path(folder), pytest.fail)
+        link_into_runs(Path(folder), pytest.fail)
+        link_into_runs(Path(folder), pytest.fail)
     assert sorted(run.name for run in stored_runs()) == ["own", "run", "run-2"]
     assert find_run("run-2").samefile("b/run")
     shutil.rmtree("a")
@@ -34,5 +34,5 @@ def test_each_run_is_listed_once_and_for_as_long_as_it_exists():
 def test_a_run_goes_on_where_it_cannot_be_listed():
     Path("runs").touch()
     notes = []
-    enlist(stored_run("elsewhere").folder, notes.append)
+    link_into_runs(stored_run("elsewhere").folder, notes.append)
     assert "`latest` will not find it" in notes[0]

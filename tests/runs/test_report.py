@@ -164,12 +164,12 @@ def test_pytorch_is_beaten_only_beyond_the_interval(speedup, claim):
     assert re.search(claim, outcome(stored_run("run", speedup))[0])
 
 
-def test_a_profile_with_a_negative_rate_is_left_out():
+def test_a_profile_of_format_1_with_a_negative_rate_is_left_out():
     spoilt = profile(1.0)
     spoilt.floor.memory_ms, spoilt.rates = -9.0, spoilt.rates.model_copy(update={"bytes_per_second": -1e12})
     known = bench("cuda")
     known.preparation.profile = spoilt
-    run = stored_run("run", 2.0, on=known)
+    run = stored_run("run", 2.0, on=known, format=1)
     assert run.preparation.profile is None and "PyTorch was beaten" in render_report(run)
 
 

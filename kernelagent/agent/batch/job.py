@@ -8,7 +8,6 @@ from kernelagent.agent.llm.offline.inbox import Inbox
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author, Options, updated
 from kernelagent.agent.search.resuming import awaits_a_verdict, has_work
-from kernelagent.agent.steering import combined
 from kernelagent.errors import UsageError
 from kernelagent.runs.batch.record import Entry
 from kernelagent.runs.batch.result import TaskResult, batch_result
@@ -28,7 +27,7 @@ class BatchJob:
         self.stored = store.batch
         self._before = before = store.batch.manifest
         self._limits = updated(before.limits, options.limits)
-        self._steering = combined(before.steering, options.steering)
+        self._steering = before.steering.plus(options.steering)
         self._dry_run = before.dry_run and options.author == Author()
         self._due = [entry for entry in before.tasks if not entry.error]
         self.batch: Sequence[str] = [entry.name for entry in before.tasks]

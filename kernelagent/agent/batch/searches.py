@@ -12,7 +12,7 @@ from kernelagent.agent.evaluators import failure, prepare
 from kernelagent.agent.job import new_header
 from kernelagent.agent.observer import Observer, TaskObserver
 from kernelagent.agent.search.loop import search
-from kernelagent.agent.search.resuming import awaits_a_verdict, settle_on
+from kernelagent.agent.search.resuming import adopt_bench, awaits_a_verdict
 from kernelagent.errors import KernelAgentError
 from kernelagent.runs.batch.record import Entry
 from kernelagent.runs.batch.result import task_result
@@ -114,7 +114,7 @@ class Searches:
             store = self._open(entry, task, bench, stack)
             llm = Metered(self._authors.llm_for(entry.name), self._spending)
             while not self._batch.manifest.dry_run:
-                settle_on(store, bench, observer)
+                adopt_bench(store, bench, observer)
                 with suppress(Moved):
                     return search(store, llm, share, observer, self._spending.deadline)
                 bench = prepare(share, task, observer)

@@ -1,18 +1,21 @@
-"""Stores a reply that has come."""
+"""Stores a reply that has come, and reads its code."""
 
-from kernelagent.prompts.prompt import BLOCKED
-from kernelagent.prompts.reply import read_reply
+from kernelagent.prompts.reply import Answer, read_reply
 from kernelagent.runs.exchange import Reply, Usage
 from kernelagent.runs.record import Attempt, total_usage
 from kernelagent.runs.store import Store
-from kernelagent.schema.verdict import Verdict
 
 
 def store_reply(store: Store, attempt: Attempt, reply: Reply) -> None:
-    """With the cost of the request's earlier tries. One that a filter left without code needs no judging."""
+    """With the cost of the request's earlier tries."""
     store.save_reply(attempt, reply.model_copy(update={"usage": with_earlier_tries(attempt, reply.usage)}))
-    if reply.blocked and read_reply(reply.text, reply.cut_off).code is None:
-        store.save_verdict(attempt, Verdict(status="no_code", message=BLOCKED))
+
+
+def answer_in(reply: Reply) -> Answer:
+    answer = read_reply(reply.text, reply.cut_off)
+    if reply.blocked and answer.code is None:
+        return Answer(text=answer.text, problem="The server's content filter blocked the request or its reply.")
+    return answer
 
 
 def with_earlier_tries(attempt: Attempt, usage: Usage) -> Usage:

@@ -1,6 +1,6 @@
 """Replies taken from files, in place of a model's."""
 
-import codecs
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,11 +46,11 @@ def read_reply_file(path: Path) -> str:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
-    """As editors and shells save it: UTF-8, or UTF-16 with a byte order mark."""
+    """As editors and shells save it: UTF-8 or UTF-16, with or without a byte order mark."""
     try:
         with path.open("rb") as file:
-            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace") as text:
+            encoding = json.detect_encoding(file.read(4))
+        with path.open(encoding=encoding, errors="replace") as text:
             yield text
     except OSError as error:
         raise UsageError(f"Cannot read the reply {path}: {error.strerror}.") from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelagent.agent.llm.arrival import store_reply, with_earlier_tries
+from kernelagent.agent.llm.arrival import answer_in, store_reply, with_earlier_tries
 from kernelagent.agent.llm.interface import LLM, ContextOverflow, OutOfMoney, OutOfReplies, OutOfTime, Pending, spent_on
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.search.clock import Clock
@@ -10,7 +10,6 @@ from kernelagent.agent.search.requests import length, note_omissions, requests_f
 from kernelagent.agent.search.strategy import affordable
 from kernelagent.agent.search.threads import side_by_side
 from kernelagent.errors import UsageError
-from kernelagent.prompts.reply import read_reply
 from kernelagent.runs.exchange import Reply, Request, Usage
 from kernelagent.runs.record import Attempt, Run, Stop
 from kernelagent.runs.store import Store
@@ -30,12 +29,6 @@ def ask_pending(store: Store, llm: LLM, clock: Clock, observer: Observer, fresh:
     """Says why a reply did not come, if one did not. `fresh` are the requests that no earlier process has stored."""
     run = store.run
     stops: dict[str, Stop | None] = {}
-
-    def ended(attempt: Attempt, stop: Stop | None) -> None:
-        stops[attempt.id] = stop
-        if attempt.judged:
-            observer.judged(attempt)
-
     while wave := _next_wave(run, [attempt for attempt in run.pending if attempt.id not in stops]):
         if not (run.header.endpoint and run.header.endpoint.offline):
             ids = ", ".join(attempt.id for attempt in wave)
@@ -44,7 +37,7 @@ def ask_pending(store: Store, llm: LLM, clock: Clock, observer: Observer, fresh:
             lambda attempt: _ask(store, attempt, llm, clock, observer),
             wave,
             min(len(wave), MAX_THREADS),
-            ended,
+            lambda attempt, stop: stops.update({attempt.id: stop}),
         )
     if advice := _cut_off_advice(run):
         observer.note(advice)
@@ -101,7 +94,7 @@ def _ask(store: Store, attempt: Attempt, llm: LLM, clock: Clock, observer: Obser
 def _whole_reply(store: Store, attempt: Attempt, llm: LLM, clock: Clock) -> Reply:
     """One that a limit of the server's cut off is asked for again with more room, while the budget lasts."""
     reply = _complete(store, attempt, llm, clock)
-    while reply.limit_raised and read_reply(reply.text, reply.cut_off).cut_off and _can_pay(store.run, attempt, reply):
+    while reply.limit_raised and answer_in(reply).cut_off and _can_pay(store.run, attempt, reply):
         _add_spent(store, attempt, reply.usage)
         try:
             reply = _complete(store, attempt, llm, clock)
@@ -144,7 +137,7 @@ def _ever_shorter(run: Run, attempt: Attempt, stored: Request) -> Iterator[Reque
 
 def _cut_off_advice(run: Run) -> str | None:
     latest = [attempt.reply for attempt in run.answered[-3:] if attempt.reply and not attempt.reply.blocked]
-    if sum(read_reply(reply.text, reply.cut_off).cut_off for reply in latest) < CUT_OFFS_TO_WARN:
+    if sum(answer_in(reply).cut_off for reply in latest) < CUT_OFFS_TO_WARN:
         return None
     limit = run.header.endpoint.max_tokens if run.header.endpoint else None
     return (

@@ -24,13 +24,12 @@ class Idea:
         return timing.speedup if timing else 0
 
     @property
-    def is_untouched_gift(self) -> bool:
+    def is_given_and_unused(self) -> bool:
         """The user brought it, and no reply has built on it yet."""
         return not any(attempt.asked for attempt in self.attempts)
 
     @property
-    def fruitless(self) -> int:
-        """Replies since its best."""
+    def replies_since_best(self) -> int:
         return sum(attempt.asked and attempt.number > self.best.number for attempt in self.attempts if self.best)
 
     @property
@@ -39,7 +38,7 @@ class Idea:
         followed = {attempt.parent for attempt in self.attempts}
         failures = [each for each in self.attempts if not (each.id in followed or each.is_drop_in or each.constants)]
         current = [each for each in failures if self._chain(each)[-1].parent == (self.best.id if self.best else None)]
-        return sorted(current, key=lambda each: (self.repairs(each), not is_slip(each)))
+        return sorted(current, key=lambda each: (self.repairs(each), not failed_to_build(each)))
 
     def repairs(self, attempt: Attempt) -> int:
         """How many in a row led to this failure."""
@@ -81,6 +80,6 @@ def speed(attempt: Attempt | None) -> float:
     return 1 / time_ms if time_ms else 0
 
 
-def is_slip(attempt: Attempt) -> bool:
+def failed_to_build(attempt: Attempt) -> bool:
     """A compiler or a drop-in's experiment says just what is wrong, so these are the failures most often repaired."""
     return attempt.result is not None and attempt.result.status in ("build_error", "ok")

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from kernelagent.agent.llm.arrival import answer_in
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.search.baselines import autotune_run
 from kernelagent.agent.search.constants import with_values
 from kernelagent.agent.search.fingerprint import fingerprint
 from kernelagent.agent.search.threads import side_by_side
 from kernelagent.errors import MachineError
-from kernelagent.prompts.reply import read_reply
 from kernelagent.runs import ranking, wording
 from kernelagent.runs.record import Attempt, Plan, Run, entries
 from kernelagent.runs.store import Store
@@ -42,7 +42,7 @@ def judge_waiting(store: Store, evaluator: Evaluator, observer: Observer) -> Non
     cases, has_replies = [], False
     for attempt in [attempt for attempt in store.run.arrived if not attempt.judged]:
         if attempt.reply:
-            answer = read_reply(attempt.reply.text, attempt.reply.cut_off)
+            answer = answer_in(attempt.reply)
             if answer.code is None:
                 save(attempt, Verdict(status="no_code", message=answer.problem or ""))
                 continue

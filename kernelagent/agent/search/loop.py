@@ -21,14 +21,14 @@ def search(store: Store, llm: LLM, evaluator: Evaluator, observer: Observer, dea
     with Clock(store, deadline) as clock:
         drop_unfinished_round(store)
         take_given(store)
-        stop = _play_rounds(store, llm, evaluator, clock, observer)
+        stop = _run_rounds(store, llm, evaluator, clock, observer)
     if stop != "waiting":
         recheck_winner(store, evaluator, observer)
     store.save_best()
     store.save_header(stop=stop)
 
 
-def _play_rounds(store: Store, llm: LLM, evaluator: Evaluator, clock: Clock, observer: Observer) -> Stop:
+def _run_rounds(store: Store, llm: LLM, evaluator: Evaluator, clock: Clock, observer: Observer) -> Stop:
     run, files = store.run, llm.limit
     stop: Stop | None = None
     while True:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.search.constants import with_values
-from kernelagent.prompts.prompt import Brief, Tried, prompts_for
+from kernelagent.prompts.brief import Brief, Tried
+from kernelagent.prompts.prompt import prompts_for
 from kernelagent.runs import wording
 from kernelagent.runs.exchange import Message, Request
 from kernelagent.runs.record import Attempt, Plan, Run
@@ -75,6 +76,7 @@ def _tried(attempt: Attempt, run: Run) -> Iterator[Tried]:
         parent=attempt.parent,
         tuned=wording.constants(attempt.constants) or None,
         given=attempt.goal == "given",
+        blocked=bool(attempt.reply and attempt.reply.blocked) and attempt.code is None,
         trace=attempt.trace,
     )
     kept = [other.constants for other in run.attempts if other.parent == attempt.id]

@@ -31,7 +31,7 @@ def awaits_a_verdict(run: Run) -> bool:
     return any(not attempt.judged for attempt in run.arrived) or bool(run.best and not run.best.recheck)
 
 
-def settle_on(store: Store, bench: Bench, observer: Observer) -> None:
+def adopt_bench(store: Store, bench: Bench, observer: Observer) -> None:
     """Verdicts count together only if one machine gave them, on the same checks."""
     then, now = store.run.preparation, bench.preparation
     if not bench.machine.is_like(store.run.machine):

@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelagent.agent.search.ideas import Idea, ideas_of, is_slip
+from kernelagent.agent.search.ideas import Idea, failed_to_build, ideas_of
 from kernelagent.runs.record import Budget, Goal, Plan, Run, Stop
 
 MAX_REPAIRS = 3
 COMPETITIVE = 0.8
-"""The share of the leader's speed that keeps another idea in the beam. In a rut, `HOPEFUL` does."""
+"""The share of the leader's speed that keeps another idea in the beam. On a plateau, `HOPEFUL` does."""
 HOPEFUL = 0.5
-RUT = 4
+PLATEAU = 4
 """Replies without a gain, after which new ideas are opened, if as many attempts are left."""
 ROOMY = 12
 """With so many attempts left, rounds are wider and a failure gets one more repair."""
@@ -53,8 +53,8 @@ def _moves(run: Run, total: int, left: int, *, is_last: bool) -> Iterator[Move]:
     working = [idea for idea in ideas if idea.best]
     moves = {idea: move for idea in ideas if (move := _move_for(idea, left, any_correct=bool(working)))}
     # Another idea needs later rounds to come to anything.
-    in_a_rut = min(replies_without_gain(run), left) >= RUT
-    new_ideas = 0 if is_last else max(opening(total) - len(ideas), in_a_rut and not _just_opened(run))
+    on_a_plateau = min(replies_without_gain(run), left) >= PLATEAU
+    new_ideas = 0 if is_last else max(opening(total) - len(ideas), on_a_plateau and not _just_opened(run))
 
     def take(chosen: list[Idea]) -> list[Move]:
         return [moves.pop(idea) for idea in chosen if idea in moves]
@@ -64,14 +64,14 @@ def _moves(run: Run, total: int, left: int, *, is_last: bool) -> Iterator[Move]:
     yield from take(working[:1])
     yield from take(sorted((idea for idea in ideas if not idea.best), key=_least_repaired))
     yield from [Move("first")] * new_ideas
-    yield from take([idea for idea in working[1:] if _is_competitive(idea, working[0], in_a_rut=in_a_rut)][:1])
+    yield from take([idea for idea in working[1:] if _is_competitive(idea, working[0], on_a_plateau=on_a_plateau)][:1])
     yield from itertools.repeat(Move("improve", run.best.id) if run.best and working else Move("first"))
 
 
 def _move_for(idea: Idea, left: int, *, any_correct: bool) -> Move | None:
     """Repair its latest failure if that is worth a reply, or else improve its best. None: it is given up."""
     for failure in idea.broken:
-        allowed = 1 + is_slip(failure) + (left >= ROOMY) if any_correct else MAX_REPAIRS
+        allowed = 1 + failed_to_build(failure) + (left >= ROOMY) if any_correct else MAX_REPAIRS
         if (repairs := idea.repairs(failure)) < allowed:
             # After two small fixes, direction 1 asks for something simpler.
             return Move("repair", failure.id, direction=repairs // 2)
@@ -80,18 +80,18 @@ def _move_for(idea: Idea, left: int, *, any_correct: bool) -> Move | None:
 
 def is_owed_a_turn(idea: Idea, leader: Idea) -> bool:
     """It goes before the leader: the user brought it, or it has never run and may well be the better one."""
-    if idea.is_untouched_gift:
+    if idea.is_given_and_unused:
         return True
     is_unrepaired = idea.best is None and len(idea.attempts) == 1
-    return is_unrepaired and (is_slip(idea.attempts[0]) or 0 < leader.speedup < WORTH_REFINING)
+    return is_unrepaired and (failed_to_build(idea.attempts[0]) or 0 < leader.speedup < WORTH_REFINING)
 
 
 def _least_repaired(idea: Idea) -> tuple[int, bool]:
-    return len(idea.attempts), not is_slip(idea.attempts[-1])
+    return len(idea.attempts), not failed_to_build(idea.attempts[-1])
 
 
-def _is_competitive(idea: Idea, leader: Idea, *, in_a_rut: bool) -> bool:
-    return idea.fruitless < 2 and idea.speed >= (HOPEFUL if in_a_rut else COMPETITIVE) * leader.speed
+def _is_competitive(idea: Idea, leader: Idea, *, on_a_plateau: bool) -> bool:
+    return idea.replies_since_best < 2 and idea.speed >= (HOPEFUL if on_a_plateau else COMPETITIVE) * leader.speed
 
 
 def _just_opened(run: Run) -> bool:

@@ -4,11 +4,9 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import AwareDatetime, BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator
 
-from kernelagent.runs.exchange import EndpointSettings
-from kernelagent.runs.record import FORMAT, Budget, Steering
-from kernelagent.schema.settings import JudgeSettings
+from kernelagent.runs.record import Budget, Terms
 from kernelagent.schema.task import inside
 
 BatchStop = Literal["done", "cost", "minutes", "waiting"]
@@ -64,20 +62,13 @@ class Entry(BaseModel):
         return f"{self.number:03}-{re.sub(r'[^A-Za-z0-9_]+', '_', Path(self.name).stem)[:60]}"
 
 
-class Manifest(BaseModel):
+class Manifest(Terms):
     """`batch.json`."""
 
-    format: int = FORMAT
-    version: str
-    created: AwareDatetime
     kind: Literal["cuda", "cpu"]
     """What the candidates are written for."""
-    settings: JudgeSettings
-    endpoint: EndpointSettings | None = None
     limits: Limits
-    steering: Steering = Steering()
     dry_run: bool = False
-    seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
     stop: BatchStop | None = None
     """None: it is under way, or was cut short."""
     tasks: list[Entry] = Field(min_length=1)
@@ -91,5 +82,5 @@ class Batch(BaseModel):
 
     @property
     def header(self) -> Manifest:
-        """For code that takes a run or a batch: both have `created`, `settings`, `endpoint`, `steering` and `stop`."""
+        """For code that takes a run or a batch: both have their `Terms` and `stop` here."""
         return self.manifest
