@@ -37,15 +37,16 @@ def check_folders(path: Path, candidates: Sequence[Path], options: Options, obse
         else TaskResult(task=name, state="not_begun")
         for name in files
     }
+    observers = {name: TaskObserver(name, observer) for name in tasks}
 
     def work(name: str, share: Evaluator) -> TaskResult:
-        result = _check_task(tasks[name], files[name], read_source, options, share, TaskObserver(name, observer))
-        return result.model_copy(update={"task": name})
+        return _check_task(tasks[name], files[name], read_source, options, share, observers[name])
 
     with open_evaluator(options.target, options.settings, observer) as evaluator:
         observer.stage(f"Judging {sum(map(len, files.values()))} candidates")
         for name, outcome in each_task(evaluator, tasks, work):
-            results[name] = failure(name, outcome) if isinstance(outcome, KernelAgentError) else outcome
+            result = failure(name, outcome) if isinstance(outcome, KernelAgentError) else outcome
+            results[name] = result.model_copy(update={"task": name, "attempts": observers[name].verdicts})
             for verdict in results[name].attempts:
                 observer.checked(verdict)
     return list(results.values())

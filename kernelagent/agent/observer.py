@@ -36,6 +36,11 @@ class TaskObserver(Observer):
 
     def __init__(self, task: str, batch: Observer) -> None:
         self._task, self._batch = task, batch
+        self.verdicts: list[Verdict] = []
+        """Of `check`. They are held back, to be passed on in the order of the tasks."""
+
+    def checked(self, verdict: Verdict) -> None:
+        self.verdicts.append(verdict)
 
     def note(self, text: str) -> None:
         self._batch.note(f"{self._task}: {text}")

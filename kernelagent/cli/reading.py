@@ -12,7 +12,6 @@ from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.batch.result import batch_result, find_task
 from kernelagent.runs.catalog import find_run, read_stored, read_stored_runs, stored_result
 from kernelagent.runs.record import Run
-from kernelagent.runs.report.batch import write_batch_report
 from kernelagent.runs.report.page import write_report
 from kernelagent.runs.store import read_run
 
@@ -68,8 +67,7 @@ def show(run: str, attempt: str | None, json: bool) -> int:
 
 
 def report(run: str, output: Path | None, json: bool) -> int:
-    stored = read_stored(find_run(run))
-    written = write_report(stored, output) if isinstance(stored, Run) else write_batch_report(stored, output)
+    written = write_report(read_stored(find_run(run)), output)
     if json:
         print_json(written)
     else:

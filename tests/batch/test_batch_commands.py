@@ -15,16 +15,19 @@ from sample_runs import (
     QUICK,
     TASK,
     WRONG,
+    Watched,
     add_attempt,
     bench,
     fenced,
     files_of,
     header,
     json_lines,
+    verdict,
     write_replies,
 )
 from scripted_server import ScriptedServer, error, hang
 
+from kernelagent.errors import MachineError
 from kernelagent.runs.store import create_run
 
 TASKS = {
@@ -130,6 +133,20 @@ def test_check_takes_folders_and_scores_the_first_sample_against_its_whole_level
     status, output, errors = call("check", finished[1] / "renamed", "out", *QUICK, "--json")
     assert (status, [verdict["status"] for verdict in json_lines(output)]) == (1, ["ok", "wrong"])
     assert "1 (33%)" in errors
+
+
+def test_check_keeps_a_tasks_verdicts_when_the_machine_then_fails_on_it(finished, lent):
+    def fail_on_the_second(source, _):
+        if source == WRONG:
+            raise MachineError("The GPU has gone.")
+        return verdict(2.0)
+
+    lent.evaluator = Watched(lent.evaluator, fail_on_the_second)
+    Path("out").mkdir()
+    for sample, source in enumerate([GOOD, WRONG]):
+        Path(f"out/level_1_problem_2_sample_{sample}_kernel.py").write_text(source)
+    status, output, errors = call("check", finished[1] / "renamed", "out", *QUICK, "--json")
+    assert (status, [each["status"] for each in json_lines(output)], "has gone" in errors) == (4, ["ok"], True)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from kernelagent.runs.batch.result import batch_result, find_task
 from kernelagent.runs.batch.scores import score
 from kernelagent.runs.batch.store import create_batch, entries_for, read_batch, run_folder
 from kernelagent.runs.exchange import Usage
-from kernelagent.runs.report.batch import write_batch_report
+from kernelagent.runs.report.page import write_report
 from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks.discovery import Found
 
@@ -61,7 +61,7 @@ def test_each_baseline_has_its_own_figures():
 
 
 def test_the_table_has_tasks_folders_and_the_whole(batch):
-    with write_batch_report(batch, Path("summary.csv")).path.open() as file:
+    with write_report(batch, Path("summary.csv")).path.open() as file:
         rows = {row["name"]: row for row in csv.DictReader(file)}
     assert [row["scope"] for row in rows.values()] == ["task"] * 6 + ["folder"] * 2 + ["overall"]
     assert [rows[name]["eager_median"] for name in ("a/1.py", "a/3.py", "a", "all")] == ["4", "", "2.5", "1"]
@@ -70,7 +70,7 @@ def test_the_table_has_tasks_folders_and_the_whole(batch):
 
 
 def test_the_page_has_the_figures_and_the_winners_and_escapes_text(batch):
-    page = write_batch_report(batch).path.read_text()
+    page = write_report(batch).path.read_text()
     assert [
         text for text in ["1.26x", "3 (50%)", "fast_1.5", "# Idea: number 2", "&lt;script"] if text not in page
     ] == []

@@ -38,7 +38,7 @@ class Idea:
         followed = {attempt.parent for attempt in self.attempts}
         failures = [each for each in self.attempts if not (each.id in followed or each.is_drop_in or each.constants)]
         current = [each for each in failures if self._chain(each)[-1].parent == (self.best.id if self.best else None)]
-        return sorted(current, key=lambda each: (self.repairs(each), not failed_to_build(each)))
+        return sorted(current, key=lambda each: (self.repairs(each), not is_easy_to_repair(each)))
 
     def repairs(self, attempt: Attempt) -> int:
         """How many in a row led to this failure."""
@@ -80,6 +80,6 @@ def speed(attempt: Attempt | None) -> float:
     return 1 / time_ms if time_ms else 0
 
 
-def failed_to_build(attempt: Attempt) -> bool:
-    """A compiler or a drop-in's experiment says just what is wrong, so these are the failures most often repaired."""
+def is_easy_to_repair(attempt: Attempt) -> bool:
+    """A compiler or a drop-in's experiment says just what is wrong."""
     return attempt.result is not None and attempt.result.status in ("build_error", "ok")

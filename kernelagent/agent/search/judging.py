@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelagent.agent.llm.arrival import answer_in
 from kernelagent.agent.observer import Observer
@@ -108,43 +108,21 @@ def hold_matches(store: Store, evaluator: Evaluator, observer: Observer) -> None
 
 
 def judge_again(
-    run: Run,
-    label: str,
-    code: str,
-    evaluator: Evaluator,
-    observer: Observer,
-    *,
-    rival: Attempt | None = None,
-    quick: bool = False,
-    sanitize: bool = False,
+    run: Run, label: str, code: str, evaluator: Evaluator, observer: Observer, rival: Attempt | None = None, **how: Any
 ) -> Verdict:
-    verdict = _evaluate(run, label, code, evaluator, observer, rival=rival, quick=quick, sanitize=sanitize)
+    verdict = _evaluate(run, label, code, evaluator, observer, rival, **how)
     if verdict.status == "harness_error":
         raise _our_fault(label, verdict)
     return verdict
 
 
 def _evaluate(
-    run: Run,
-    label: str,
-    code: str,
-    evaluator: Evaluator,
-    observer: Observer,
-    *,
-    rival: Attempt | None,
-    quick: bool,
-    sanitize: bool = False,
+    run: Run, label: str, code: str, evaluator: Evaluator, observer: Observer, rival: Attempt | None, **how: Any
 ) -> Verdict:
     """A correct candidate's verdict has a match against the `rival`: an estimate, if the two could not meet."""
     opponent = Rival(source=rival.code, verdict=rival.result) if rival and rival.code and rival.result else None
     verdict = evaluator.evaluate(
-        run.task,
-        code,
-        new_seed(),
-        sanitize=sanitize,
-        quick=quick,
-        rival=opponent,
-        on_stage=lambda stage: observer.stage(f"{label}: {stage}"),
+        run.task, code, new_seed(), rival=opponent, on_stage=lambda stage: observer.stage(f"{label}: {stage}"), **how
     )
     if not (rival and opponent and verdict.status == "ok"):
         return verdict

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelagent.agent.search.ideas import Idea, failed_to_build, ideas_of
+from kernelagent.agent.search.ideas import Idea, ideas_of, is_easy_to_repair
 from kernelagent.runs.record import Budget, Goal, Plan, Run, Stop
 
 MAX_REPAIRS = 3
@@ -71,7 +71,7 @@ def _moves(run: Run, total: int, left: int, *, is_last: bool) -> Iterator[Move]:
 def _move_for(idea: Idea, left: int, *, any_correct: bool) -> Move | None:
     """Repair its latest failure if that is worth a reply, or else improve its best. None: it is given up."""
     for failure in idea.broken:
-        allowed = 1 + failed_to_build(failure) + (left >= ROOMY) if any_correct else MAX_REPAIRS
+        allowed = 1 + is_easy_to_repair(failure) + (left >= ROOMY) if any_correct else MAX_REPAIRS
         if (repairs := idea.repairs(failure)) < allowed:
             # After two small fixes, direction 1 asks for something simpler.
             return Move("repair", failure.id, direction=repairs // 2)
@@ -83,11 +83,11 @@ def is_owed_a_turn(idea: Idea, leader: Idea) -> bool:
     if idea.is_given_and_unused:
         return True
     is_unrepaired = idea.best is None and len(idea.attempts) == 1
-    return is_unrepaired and (failed_to_build(idea.attempts[0]) or 0 < leader.speedup < WORTH_REFINING)
+    return is_unrepaired and (is_easy_to_repair(idea.attempts[0]) or 0 < leader.speedup < WORTH_REFINING)
 
 
 def _least_repaired(idea: Idea) -> tuple[int, bool]:
-    return len(idea.attempts), not failed_to_build(idea.attempts[-1])
+    return len(idea.attempts), not is_easy_to_repair(idea.attempts[-1])
 
 
 def _is_competitive(idea: Idea, leader: Idea, *, on_a_plateau: bool) -> bool:

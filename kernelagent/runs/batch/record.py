@@ -12,19 +12,11 @@ from kernelagent.schema.task import inside
 BatchStop = Literal["done", "cost", "minutes", "waiting"]
 
 
-class Limits(BaseModel):
-    """A batch's budgets, however often it is resumed. Each is named for its option."""
+class Limits(Budget):
+    """A batch's budgets. `attempts` and `variants` are for each task; `max_cost` and `max_minutes`, for all."""
 
-    attempts: int = Field(default=10, ge=1, le=100_000)
-    """LLM replies for each task."""
-    variants: int = Field(default=Budget().variants, ge=0, le=10_000)
-    """Tuned variants for each task."""
     task_cost: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     task_minutes: float | None = Field(default=None, gt=0, le=1e6)
-    max_cost: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """US dollars, for all tasks together."""
-    max_minutes: float | None = Field(default=None, gt=0, le=1e6)
-    """On the clock, for all tasks together."""
     max_requests: int = Field(default=16, ge=1, le=512)
     """Under way at once."""
 

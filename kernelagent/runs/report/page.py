@@ -1,4 +1,4 @@
-"""Fills the page's template and writes it."""
+"""Writes the report of a run or a batch."""
 
 import os
 from pathlib import Path
@@ -8,10 +8,15 @@ from pydantic import BaseModel
 
 from kernelagent.errors import UsageError
 from kernelagent.runs import figures, wording
+from kernelagent.runs.batch import table
+from kernelagent.runs.batch import wording as batch_wording
+from kernelagent.runs.batch.record import Batch
+from kernelagent.runs.batch.result import batch_result
 from kernelagent.runs.folder import Folder
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.report import chart, tables
 from kernelagent.runs.report.diff import unified_diff
+from kernelagent.runs.store import read_run
 from kernelagent.schema.floor import share_of_floor
 
 DEFAULT_NAME = "report.html"
@@ -22,7 +27,7 @@ class Report(BaseModel):
     path: Path
 
 
-def template(name: str) -> jinja2.Template:
+def _template(name: str) -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("kernelagent.runs.report", "."),
         undefined=jinja2.StrictUndefined,
@@ -37,7 +42,7 @@ def template(name: str) -> jinja2.Template:
 
 def render_report(run: Run) -> str:
     diffs = {attempt.id: _diff(run, attempt) for attempt in run.attempts}
-    return template("page.html.jinja").render(
+    return _template("page.html.jinja").render(
         run=run,
         best=run.best,
         share=share_of_floor(run.preparation, run.best.result) if run.best and run.best.result else None,
@@ -51,13 +56,30 @@ def render_report(run: Run) -> str:
     )
 
 
-def write_report(run: Run, output: Path | None = None) -> Report:
-    if output and output.suffix.lower() == ".csv":
+def _render_batch(batch: Batch) -> str:
+    result = batch_result(batch)
+    winners = {task.task: best.code for task in result.tasks if task.run and (best := read_run(task.run).best)}
+    return _template("batch.html.jinja").render(
+        name=batch.folder.absolute().name,
+        manifest=batch.manifest,
+        result=result,
+        winners=winners,
+        say=wording,
+        words=batch_wording,
+        signature=SIGNATURE,
+    )
+
+
+def write_report(stored: Run | Batch, output: Path | None = None) -> Report:
+    if not (output and output.suffix.lower() == ".csv"):
+        page = render_report(stored) if isinstance(stored, Run) else _render_batch(stored)
+        return _write(page, stored.folder, output, SIGNATURE)
+    if isinstance(stored, Run):
         raise UsageError("A single run's report is HTML; only a batch has a table. Name an .html file with -o.")
-    return write_page(render_report(run), run.folder, output)
+    return _write(table.render_table(batch_result(stored)), stored.folder, output, table.SIGNATURE)
 
 
-def write_page(page: str, run: Path, output: Path | None, signature: str = SIGNATURE) -> Report:
+def _write(page: str, run: Path, output: Path | None, signature: str) -> Report:
     """Writes to `output`, or into the run's folder. Only an earlier report is ever replaced."""
     path = output or run / DEFAULT_NAME
     # A link that the user names is theirs to follow; one inside a run is not.
