@@ -16,10 +16,17 @@ from pathlib import Path
 from workloads import extension
 
 from kernelagent.sandbox.devices.local import LocalEvaluator
+from kernelagent.sandbox.evaluator import new_seed
 from kernelagent.schema.settings import JudgeSettings
 from kernelagent.tasks.files import read_task
 
 HERE = Path(__file__).parent
+SAME_WORK = """
+class ModelNew(Model):
+    def forward(self, x):
+        ext.finish(torch.empty(1, device=x.device))
+        return super().forward(x)
+"""
 CHANNELS_LAST = """
 class ModelNew(Model):
     def forward(self, x):
@@ -28,20 +35,25 @@ class ModelNew(Model):
 
 
 def best(paths: list[Path]) -> None:
+    """Ours is the time that a verdict gives its best baseline. All that compiles has ended by then."""
     tasks, start = [read_task(path) for path in paths], time.monotonic()
-    with LocalEvaluator("cuda", JudgeSettings(baseline="best")) as evaluator, ThreadPoolExecutor() as pool:
-        list(pool.map(evaluator.prepare, tasks))
-        print(f"{evaluator.machine.name}: quick baselines after {time.monotonic() - start:.0f} s", flush=True)
-        ours = list(pool.map(evaluator.autotune, tasks))
-        print(f"all baselines after {time.monotonic() - start:.0f} s", flush=True)
-    for path, preparation in zip(paths, ours, strict=True):
-        print(path.name, preparation.baselines_ms, *preparation.notes, flush=True)
-    lines = subprocess.check_output([sys.executable, HERE / "pytorch_best.py", *paths], text=True).splitlines()
-    theirs = {each["task"]: each["ms"] for each in map(json.loads, lines)}
-    for path, preparation in zip(paths, ours, strict=True):
-        name, ms = min(theirs[str(path)].items(), key=lambda each: each[1])
-        print(f"{path.name}: ours {preparation.best_baseline} {preparation.best_ms:.4f} ms, ", end="")
-        print(f"the script's {name} {ms:.4f} ms: {preparation.best_ms / ms - 1:+.1%}")
+    command = [sys.executable, HERE / "pytorch_best.py", *paths]
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as script,
+        LocalEvaluator("cuda", JudgeSettings(baseline="best")) as evaluator,
+        ThreadPoolExecutor() as pool,
+    ):
+        preparations = list(pool.map(evaluator.autotune, tasks))
+        print(f"{evaluator.machine.name}: all baselines after {time.monotonic() - start:.0f} s", flush=True)
+        theirs = {each["task"]: each["ms"] for each in map(json.loads, script.communicate()[0].splitlines())}
+        for path, task, preparation in zip(paths, tasks, preparations, strict=True):
+            print(path.name, "ours", preparation.baselines_ms, "the script's", theirs[str(path)], flush=True)
+            verdict = evaluator.evaluate(task, task.source + extension("cuda") + SAME_WORK, new_seed(), quick=True)
+            assert verdict.timing, verdict.message
+            name, ms = min(theirs[str(path)].items(), key=lambda each: each[1])
+            ours = verdict.timing.baselines_ms[verdict.timing.baseline]
+            print(f"{path.name}: ours {verdict.timing.baseline} {ours:.4f} ms, ", end="")
+            print(f"the script's {name} {ms:.4f} ms: {ours / ms - 1:+.1%}", flush=True)
 
 
 def strides() -> None:

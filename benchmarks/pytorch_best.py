@@ -1,6 +1,8 @@
 """Times tasks under each of PyTorch's own settings, with no code of kernelagent's. It prints a JSON line for each.
 
-python benchmarks/pytorch_best.py TASK...
+python benchmarks/pytorch_best.py TASK... < /dev/null
+
+It compiles at once, and times them when its standard input ends.
 """
 
 import json
@@ -56,10 +58,12 @@ def measure(path, compiled, alone):
 
 if __name__ == "__main__":
     context = multiprocessing.get_context("spawn")
-    shared = context.Barrier(len(sys.argv) - 1, timeout=900), context.Lock()
+    shared = context.Barrier(len(sys.argv), timeout=900), context.Lock()
     processes = [context.Process(target=measure, args=(path, *shared)) for path in sys.argv[1:]]
     for process in processes:
         process.start()
+    sys.stdin.read()
+    shared[0].wait()
     for process in processes:
         process.join()
     sys.exit(any(process.exitcode for process in processes))

@@ -110,9 +110,7 @@ def test_nsight_compute_is_not_started_again_on_a_task_where_it_did_not_finish(e
     judge, tracer = evaluator._judge(LEAKY), Tracer(Path("false"))
     builds = evaluator._build(judge, candidate("return leaky(x)"), stock=False)
     on_a_gpu = Traced(trace=Trace(kernels=[Kernel(name="k", calls=1, ms=1)], busy_ms=1), symbols={"k": "_Z1kv"})
-    monkeypatch.setattr(
-        "kernelagent.sandbox.devices.tracer._ask", lambda child, *_: child.close() or deepcopy(on_a_gpu)
-    )
+    monkeypatch.setattr("kernelagent.sandbox.devices.tracer._ask", lambda *_: deepcopy(on_a_gpu))
     notes = [tracer.of_candidate(evaluator._tools(judge), judge.job, builds, {}).notes for _ in range(2)]
     assert notes == [["Nsight Compute gave no metrics: it did not finish."], []]
 

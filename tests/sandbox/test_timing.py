@@ -66,6 +66,9 @@ def test_the_slow_baselines_come_only_when_asked_for():
         assert not evaluator.autotune(LEAKY, wait=False).autotuned
         preparation = evaluator.autotune(LEAKY)
         assert preparation.autotuned and set(preparation.baselines_ms) == {"eager", "compile", "max-autotune"}
+        handle = evaluator._judge(LEAKY)
+        trace = handle.trace("max-autotune", {})
+        assert trace.baseline == "max-autotune" and trace.kernels and not handle.is_alive
         verdict = judge(evaluator, LEAKY, "return leaky(x)")
     assert preparation.best_baseline in verdict.timing.baselines_ms and verdict.graph_ms is None
     assert verdict.timing.speedup == verdict.speedup.best <= min(verdict.speedup.eager, verdict.speedup.compile)

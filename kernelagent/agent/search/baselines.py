@@ -5,6 +5,7 @@ from kernelagent.errors import MachineError
 from kernelagent.runs.record import Bench
 from kernelagent.runs.store import Store
 from kernelagent.sandbox.evaluator import Evaluator
+from kernelagent.schema.baselines import BASELINES
 from kernelagent.schema.preparation import Preparation
 from kernelagent.schema.settings import JudgeSettings
 from kernelagent.schema.task import Task
@@ -25,14 +26,16 @@ def autotune(evaluator: Evaluator, task: Task, settings: JudgeSettings, observer
 
 
 def autotune_run(store: Store, evaluator: Evaluator, observer: Observer) -> None:
-    """The run keeps their first times. Its trace is taken again, since the best baseline may have changed."""
+    """The run keeps their first times. Its trace is taken again if the best baseline is now of another method."""
     run = store.run
     if (preparation := autotune(evaluator, run.task, run.settings, observer)) and not run.preparation.autotuned:
-        store.save_bench(Bench(machine=run.machine, preparation=preparation))
+        trace, method = run.bench.trace, BASELINES[preparation.best_baseline or "eager"].method
+        is_current = trace is not None and trace.baseline == method.name
+        store.save_bench(Bench(machine=run.machine, preparation=preparation, trace=trace if is_current else None))
 
 
 def autotune_meanwhile(store: Store, evaluator: Evaluator) -> None:
     """While an endpoint writes its replies."""
     run, endpoint = store.run, store.run.header.endpoint
-    if run.settings.baseline == "best" and endpoint and not (endpoint.offline or run.preparation.autotuned):
+    if run.settings.baseline == "best" and endpoint and not endpoint.offline:
         evaluator.autotune(run.task, wait=False)

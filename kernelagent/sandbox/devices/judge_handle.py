@@ -19,6 +19,7 @@ from kernelagent.sandbox.harness.protocol import (
     Prepared,
     Progress,
     Ruling,
+    TraceBaseline,
     Trying,
 )
 from kernelagent.sandbox.isolation.confinement.cgroups import host_memory
@@ -27,7 +28,7 @@ from kernelagent.sandbox.isolation.processes.channel import ChannelClosed, reada
 from kernelagent.sandbox.isolation.processes.warm import Child, Warm
 from kernelagent.schema.baselines import BASELINES
 from kernelagent.schema.preparation import Preparation
-from kernelagent.schema.profile import Rates
+from kernelagent.schema.profile import Rates, Size, Trace
 from kernelagent.schema.settings import UserData, cache_folder
 from kernelagent.schema.verdict import Verdict
 
@@ -43,9 +44,6 @@ class JudgeHandle:
         self.prepared: Prepared | None = None
         self.in_use = threading.Lock()
         """Held while the judge prepares the task, autotunes or holds a trial. It is taken before the lease."""
-        self.compile_cache: Path | None = None
-        self.tracer: Child | None = None
-        """One that was started early, for the first trace of a baseline."""
         self._is_released = False
         self._warm, self._toolkit, self._data = warm, toolkit, data
         self._private = [path for path in (data.weights, data.inputs) if path]
@@ -56,7 +54,7 @@ class JudgeHandle:
     def launch(self, *, import_compiler: bool = False) -> Child:
         """Starts the process, which leaves the device alone until `start`."""
         self.close()
-        cache = self.compile_cache = _compile_cache(self.job)
+        cache = _compile_cache(self.job)
         policy = Policy(
             gpu=self.job.kind == "cuda",
             read=self._toolkit + self._private,
@@ -72,7 +70,7 @@ class JudgeHandle:
     def start(self, rates: Rates | None = None) -> Prepared:
         """Qualifies the task. A step that takes the judge down is left out by the next one."""
         while True:
-            child = self._child if self._child and self._alive else self.launch()
+            child = self._child if self._child and self.is_alive else self.launch()
             request = Prepare(
                 job=self.job, lost=self._lost, rates=rates, data=self._data, cautious=self._lost_in_a_trial
             )
@@ -84,7 +82,6 @@ class JudgeHandle:
 
     def autotune(self, lease: Callable[[], AbstractContextManager[None]]) -> Prepared:
         """Takes the lease for itself. A baseline that takes the judge down is left out by the next one."""
-        self._drop_tracer()
         with ExitStack() as held:
 
             def set_lease(wanted: bool) -> None:
@@ -95,7 +92,7 @@ class JudgeHandle:
             while True:
                 set_lease(True)
                 self._require_unreleased()
-                if not self._alive and (prepared := self.start()).preparation.refusal:
+                if not self.is_alive and (prepared := self.start()).preparation.refusal:
                     return prepared
                 assert self._child is not None
                 outcome = self._await_preparation(self._child, Autotune(lost=self._lost), set_lease)
@@ -106,10 +103,8 @@ class JudgeHandle:
 
     def rule(self, workers: list[Child], order: Judge, on_stage: OnStage) -> Ruling | NeedsBuild:
         """`workers` are the candidate's, and then any rival's."""
-        if not self._alive:
-            was_autotuned = self.prepared and self.prepared.preparation.autotuned
-            if refusal := (self.autotune(nullcontext) if was_autotuned else self.start()).preparation.refusal:
-                return _our_fault(f"The task no longer qualifies. {refusal}")
+        if refusal := self._revive():
+            return _our_fault(f"The task no longer qualifies. {refusal}")
         assert self._child is not None
         channel = self._child.channel
         try:
@@ -129,18 +124,31 @@ class JudgeHandle:
             self.close()  # Interrupted in mid-trial, its next answer would be this candidate's.
             raise
 
-    def take_tracer(self) -> Child | None:
-        tracer, self.tracer = self.tracer, None
-        return tracer
+    def trace(self, baseline: str, size: Size) -> Trace:
+        """Another process would take seconds to load the compiled kernels. It is this judge's last act."""
+        if refusal := self._revive():
+            return Trace(size=size, notes=[f"The kernels could not be traced: {refusal[:300]}"])
+        assert self._child is not None
+        try:
+            self._child.channel.send(TraceBaseline(name=baseline, size=size))
+            return self._child.channel.receive(Trace, 30 + self.job.settings.timeout)
+        except (ChannelClosed, TimeoutError):
+            return Trace(
+                size=size, notes=[f"The kernels could not be traced: the judge {self._ending(self._child):.300}"]
+            )
+        finally:
+            self.close()
 
-    def _drop_tracer(self) -> None:
-        if tracer := self.take_tracer():
-            tracer.close()
+    def _revive(self) -> str | None:
+        """Starts a judge that is as the last one was, if that has ended. Returns any refusal."""
+        if self.is_alive:
+            return None
+        was_autotuned = self.prepared and self.prepared.preparation.autotuned
+        return (self.autotune(nullcontext) if was_autotuned else self.start()).preparation.refusal
 
     def release(self) -> None:
         """For good. An autotuning that is under way is ended, but not waited for, since it may wait for the lease."""
         self._is_released = True
-        self._drop_tracer()
         if not self.in_use.locked():
             self.close()
         elif child := self._child:
@@ -157,7 +165,8 @@ class JudgeHandle:
         self._child = None
 
     @property
-    def _alive(self) -> bool:
+    def is_alive(self) -> bool:
+        """Ask it only of a judge that is not in use, or from the call that uses it."""
         return self._child is not None and not readable([self._child.channel.fileno()], 0)
 
     @property

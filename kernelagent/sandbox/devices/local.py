@@ -13,17 +13,16 @@ from kernelagent.sandbox.devices.candidate_builds import MAX_BUILDS, CandidateBu
 from kernelagent.sandbox.devices.judge_handle import JudgeHandle
 from kernelagent.sandbox.devices.lease import lease
 from kernelagent.sandbox.devices.tools import Tools
-from kernelagent.sandbox.devices.tracer import Tracer, start_tracer, trace_baseline
+from kernelagent.sandbox.devices.tracer import Tracer, trace_eager
 from kernelagent.sandbox.evaluator import OnStage, Options
-from kernelagent.sandbox.harness.protocol import Assignment, Failed, Job, Judge, Kind, NeedsBuild, Ruling
+from kernelagent.sandbox.harness.protocol import Failed, Job, Judge, Kind, NeedsBuild, Ruling
 from kernelagent.sandbox.isolation.confinement import layers
 from kernelagent.sandbox.isolation.confinement.cgroups import host_cores, host_memory
 from kernelagent.sandbox.isolation.confinement.policy import GIB, Limits, Policy
 from kernelagent.sandbox.isolation.processes.channel import ChannelClosed
 from kernelagent.sandbox.isolation.processes.warm import Warm
 from kernelagent.sandbox.languages import language_for
-from kernelagent.sandbox.profiling.messages import Tracing
-from kernelagent.schema.baselines import BASELINES, METHODS
+from kernelagent.schema.baselines import BASELINES
 from kernelagent.schema.preparation import Machine, Preparation
 from kernelagent.schema.profile import Rates, Trace
 from kernelagent.schema.settings import JudgeSettings, UserData, cache_folder
@@ -103,8 +102,6 @@ class LocalEvaluator:
                 _ = self.machine
                 # The import takes seconds, for which a GPU need not wait. On a CPU it would disturb another's clock.
                 judge.launch(import_compiler=bool(self._gpu) and judge.job.settings.baseline != "eager")
-                if self._gpu and judge.job.settings.baseline == "best":  # A first request waits for a trace.
-                    judge.tracer = start_tracer(self._tools(judge), judge.compile_cache)
                 with self._lease():
                     busy = self._busy_notes()
                     prepared = judge.start(self._rates)
@@ -116,7 +113,7 @@ class LocalEvaluator:
 
     def autotune(self, task: Task, *, wait: bool = True) -> Preparation:
         preparation, judge = self.prepare(task), self._judge(task)
-        if preparation.refusal or preparation.autotuned or judge.job.settings.baseline != "best":
+        if preparation.refusal or judge.job.settings.baseline != "best":
             return preparation
         if wait:
             self._autotune(judge)
@@ -125,9 +122,11 @@ class LocalEvaluator:
         return preparation
 
     def _autotune(self, judge: JudgeHandle) -> None:
-        with self._autotuning, judge.in_use:
-            if judge.prepared and not (judge.prepared.preparation.autotuned or judge.prepared.preparation.refusal):
-                judge.prepared = judge.autotune(self._lease)
+        with judge.in_use:
+            known = judge.prepared.preparation if judge.prepared else None
+            if known and not known.refusal and not (known.autotuned and judge.is_alive):
+                with self._autotuning:
+                    judge.prepared = judge.autotune(self._lease)
 
     def evaluate(
         self, task: Task, source: str, seed: int, *, on_stage: OnStage | None = None, **options: Unpack[Options]
@@ -164,12 +163,11 @@ class LocalEvaluator:
         size, tools = slowest.size if slowest else {}, self._tools(judge)
         if source is not None:
             return self._tracer.of_candidate(tools, judge.job, self._build(judge, source, stock=False), size)
-        # On a CPU the profiler sees compiled code as one call.
-        method = BASELINES[(slowest or preparation).best_baseline or "eager"].method if self._gpu else METHODS[0]
-        assignment = Assignment(job=judge.job, source="")
-        order = Tracing(assignment=assignment, size=size, method=method.name, cudnn_tuning=preparation.autotuned)
-        child = judge.take_tracer() or start_tracer(tools, judge.compile_cache if method.compile_mode else None)
-        return trace_baseline(child, tools, order)
+        best = (slowest or preparation).best_baseline or "eager"
+        if not (self._gpu and BASELINES[best].method.compile_mode):  # A CPU's profiler sees compiled code as one call.
+            return trace_eager(tools, judge.job, size)
+        with judge.in_use, self._lease():
+            return judge.trace(best, size)
 
     def release(self, task: Task) -> None:
         with self._lock:

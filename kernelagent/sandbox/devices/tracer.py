@@ -1,22 +1,21 @@
 """The main process's end of a trace. Each is taken by a process of its own, since a profiler leaves one slower."""
 
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from kernelagent.sandbox.devices import metrics
 from kernelagent.sandbox.devices.candidate_builds import CandidateBuilds
 from kernelagent.sandbox.devices.tools import Tools
-from kernelagent.sandbox.harness.protocol import Begin, Failed, Job, NeedsBuild, Trying
-from kernelagent.sandbox.isolation.confinement.policy import Limits
+from kernelagent.sandbox.harness.protocol import Assignment, Failed, Job, NeedsBuild
 from kernelagent.sandbox.isolation.processes.channel import ChannelClosed
-from kernelagent.sandbox.isolation.processes.warm import Child
 from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Examination, Traced, Tracing
 from kernelagent.schema.profile import Size, Trace
 from kernelagent.schema.verdict import without_folders
 
 _WORTH_COUNTING = 0.15
 """The least share of the device's time for which a kernel's counters are read. Reading them takes seconds."""
-_COUNT_SECONDS, _IMPORT_SECONDS = 30, 120
+_COUNT_SECONDS = 30
 
 
 class Tracer:
@@ -28,8 +27,7 @@ class Tracer:
 
     def of_candidate(self, tools: Tools, job: Job, builds: CandidateBuilds, size: Size) -> Trace:
         while True:
-            child = start_tracer(tools, None)
-            answer = _ask(child, tools, Tracing(assignment=builds.assignment(child.scratch), size=size))
+            answer = _ask(tools, builds.assignment, size)
             if not (isinstance(answer, NeedsBuild) and builds.add(answer.requests)):
                 break
         if isinstance(answer, Traced) and job.task.digest not in self._too_slow:
@@ -59,32 +57,20 @@ class Tracer:
             kernel.metrics = found.get(symbol, {})
 
 
-def start_tracer(tools: Tools, compile_cache: Path | None) -> Child:
-    """It leaves the device alone until it is asked. With a judge's cache, it imports the compiler meanwhile."""
-    policy = tools.policy
-    if compile_cache:  # It runs no candidate, so it has a judge's limits.
-        policy = policy.model_copy(update={"write": [compile_cache], "limits": Limits()})
-    child = tools.warm.spawn("kernelagent.sandbox.profiling.kernels:serve", policy)
-    with suppress(ChannelClosed):  # Asking will find out.
-        child.channel.send(Begin(compile_cache=compile_cache, import_compiler=bool(compile_cache)))
-    return child
+def trace_eager(tools: Tools, job: Job, size: Size) -> Trace:
+    answer = _ask(tools, lambda _: Assignment(job=job, source=""), size)
+    return _trace_from(answer, tools, size).model_copy(update={"baseline": "eager"})
 
 
-def trace_baseline(child: Child, tools: Tools, order: Tracing) -> Trace:
-    return _trace_from(_ask(child, tools, order), tools, order.size).model_copy(update={"baseline": order.method})
-
-
-def _ask(child: Child, tools: Tools, order: Tracing) -> Traced | NeedsBuild | str:
-    """Ends the process. A string is the cause of a failure."""
-    with closing(child):
+def _ask(tools: Tools, assign: Callable[[Path], Assignment], size: Size) -> Traced | NeedsBuild | str:
+    """`assign` is given the process's scratch folder. A string is the cause of a failure."""
+    with tools.lease(), tools.warm.spawn("kernelagent.sandbox.profiling.kernels:serve", tools.policy) as child:
+        assignment = assign(child.scratch)
         with suppress(ChannelClosed, TimeoutError):
-            child.channel.receive(Trying, _IMPORT_SECONDS)
-        with tools.lease(), child:  # It ends before the lease does.
-            with suppress(ChannelClosed, TimeoutError):
-                child.channel.send(order)
-                answer = child.channel.receive((Traced, NeedsBuild, Failed), 30 + order.assignment.job.settings.timeout)
-                return answer.message if isinstance(answer, Failed) else answer
-            return f"the process {child.ending()}"
+            child.channel.send(Tracing(assignment=assignment, size=size))
+            answer = child.channel.receive((Traced, NeedsBuild, Failed), 30 + assignment.job.settings.timeout)
+            return answer.message if isinstance(answer, Failed) else answer
+        return f"the process {child.ending()}"
 
 
 def _trace_from(answer: Traced | NeedsBuild | str, tools: Tools, size: Size) -> Trace:

@@ -26,7 +26,7 @@ class Job(BaseModel):
 
 
 class Begin(BaseModel):
-    """What a judge or a tracer does before it has the device. It answers with `Trying`."""
+    """What a judge does before it has the device. It answers with `Trying`."""
 
     compile_cache: Path | None
     import_compiler: bool
@@ -63,6 +63,13 @@ class Autotune(BaseModel):
     """Asks for the slow baselines. The judge has the lease, and answers with `Prepared`."""
 
     lost: dict[str, str]
+
+
+class TraceBaseline(BaseModel):
+    """Asks for the `Trace` of a compiled baseline. The judge then ends, since the profiler has left it slower."""
+
+    name: str
+    size: Size
 
 
 class Lease(BaseModel):

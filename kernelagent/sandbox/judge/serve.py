@@ -1,16 +1,18 @@
 """The judge's loop: qualify one task, then try one candidate after another."""
 
 import gc
-from contextlib import ExitStack, closing
+import importlib
+import os
+from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
 import torch
 
 from kernelagent.sandbox.harness import hardware
-from kernelagent.sandbox.harness.beginning import begin
 from kernelagent.sandbox.harness.modules import explain
 from kernelagent.sandbox.harness.protocol import (
     Autotune,
+    Begin,
     Judge,
     Lease,
     NeedsBuild,
@@ -18,6 +20,7 @@ from kernelagent.sandbox.harness.protocol import (
     Prepared,
     Progress,
     Ruling,
+    TraceBaseline,
     Trying,
 )
 from kernelagent.sandbox.harness.values import NotPlain
@@ -37,6 +40,7 @@ from kernelagent.sandbox.judge.timing.baselines import Baselines
 from kernelagent.sandbox.judge.timing.draws import schedule
 from kernelagent.sandbox.judge.timing.operators import Profiler
 from kernelagent.sandbox.judge.trial import Trial
+from kernelagent.schema.baselines import BASELINES
 from kernelagent.schema.preparation import Preparation
 from kernelagent.schema.verdict import Verdict
 
@@ -51,7 +55,8 @@ class Case(NamedTuple):
 
 
 def serve(channel: Channel) -> None:
-    begin(channel)
+    _begin(channel.receive(Begin))
+    channel.send(Trying(step=None))
     request = channel.receive(Prepare)
     device = hardware.start(request.job)
     try:
@@ -74,12 +79,23 @@ def serve(channel: Channel) -> None:
     )
     channel.send(prepared)
     while True:
-        order: Judge | Autotune = channel.receive((Judge, Autotune))
+        order: Judge | Autotune | TraceBaseline = channel.receive((Judge, Autotune, TraceBaseline))
+        if isinstance(order, TraceBaseline):
+            channel.send(case.baselines.trace(BASELINES[order.name], order.size))
+            return
         if isinstance(order, Autotune):
             _autotune(channel, case, device, order)
         outcome = prepared if isinstance(order, Autotune) else _try_candidate(channel, case, device, order)
         _tidy(case.reference, device)
         channel.send(outcome)
+
+
+def _begin(order: Begin) -> None:
+    if order.compile_cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_HOME"] = str(order.compile_cache)
+    if order.import_compiler:
+        with suppress(ImportError):  # torch.compile will meet it again, and then it is reported.
+            importlib.import_module("torch._inductor.compile_fx")
 
 
 def _qualify(channel: Channel, request: Prepare, device: hardware.Hardware) -> Case:

@@ -13,14 +13,9 @@ WARM_UP_CALLS = 3
 
 
 class Tracing(BaseModel):
-    """It follows `Begin`."""
-
     assignment: Assignment
     """With no source, for the reference."""
     size: Size
-    method: str = "eager"
-    """By which the reference runs."""
-    cudnn_tuning: bool = False
 
 
 class Traced(BaseModel):

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from kernelagent.sandbox.harness.dispatching import EagerMode
 from kernelagent.sandbox.judge.accuracy.domain import arguments_of, operator_name
 
 _PROMISED = {"argmax", "argmin", "max", "min"}
@@ -22,7 +22,7 @@ _POOLS = {
 """With the number of axes that their indices run over."""
 
 
-class _Choosing(TorchDispatchMode):
+class _Choosing(EagerMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

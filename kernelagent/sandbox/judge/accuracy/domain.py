@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kernelagent.sandbox.harness.dispatching import EagerMode
 from kernelagent.sandbox.judge.comparison import is_exact, is_finite
 from kernelagent.sandbox.judge.refusal import Unfit
 
@@ -20,7 +20,7 @@ _PRODUCTS = {
 }
 
 
-class Guard(TorchDispatchMode):
+class Guard(EagerMode):
     """Raises where an operator would assert on a GPU, or read out of bounds there without a word."""
 
     supports_higher_order_operators = True

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelagent.sandbox.harness.buffer import footprint
+from kernelagent.sandbox.harness.dispatching import EagerMode
 from kernelagent.sandbox.harness.values import Inputs
 from kernelagent.sandbox.judge.accuracy.choices import Alternatives
 from kernelagent.sandbox.judge.accuracy.domain import factors_of, operator_name
@@ -160,7 +160,7 @@ def _jitter_by_value(size: float, seed: int) -> Callable[[Tensor], None]:
     return jitter
 
 
-class _JitteredSums(TorchDispatchMode):
+class _JitteredSums(EagerMode):
     """Jitters each sum, the more the longer it is, for the rounding errors that no jitter of the inputs shows.
 
     Those of equal terms add up, and no jitter moves a zero. A norm that follows magnifies this as it does the errors.

@@ -14,9 +14,9 @@ import torch
 from kernelagent.sandbox.harness import graphs
 from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.caller import Caller
-from kernelagent.sandbox.harness.compiling import compiled, first_call
 from kernelagent.sandbox.harness.graphs import Model
 from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.tracing import trace
 from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint, flatten
 from kernelagent.sandbox.judge.comparison import distance
 from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask, TaskSize, same_shapes
@@ -28,6 +28,7 @@ from kernelagent.sandbox.judge.timing.estimates import mean_times
 from kernelagent.sandbox.judge.timing.operators import Profiler
 from kernelagent.schema.baselines import BASELINES, METHODS, PLAIN, Baseline, Level, up_to
 from kernelagent.schema.preparation import ListedSize
+from kernelagent.schema.profile import Size, Trace
 
 T = TypeVar("T")
 
@@ -120,6 +121,14 @@ class Baselines:
     def capture(self, baseline: Baseline, batch: list[Inputs]) -> list[Model]:
         return self.run(baseline, lambda: graphs.capture([(self.model(baseline), each.arguments()) for each in batch]))
 
+    def trace(self, baseline: Baseline, size: Size) -> Trace:
+        """A replay runs the same kernels as a call."""
+        self._reference.reseed(SEED)  # The last trial may have left the user's own weights.
+        call = partial(self.model(baseline), *self._reference.sampler.draw("own", SEED, size).arguments())
+        self.run(baseline, call)
+        found = trace(partial(self.run, baseline, call), self._hardware, size, None)
+        return found.model_copy(update={"baseline": baseline.method.name})
+
     def _add(self, steps: Steps, level: Level, lease: autotuning.SharedLease | None = None) -> None:
         self._reference.reseed(SEED)  # A frozen baseline keeps these weights, and a trial may have left the user's.
         for baseline in up_to(level, frozen=self._reference.settings.frozen_weights):
@@ -162,13 +171,17 @@ class Baselines:
 
     def _compile(self, baseline: Baseline, task_size: TaskSize) -> None:
         """With static shapes, so that each listed size gets kernels of its own."""
+        import torch._inductor.config
+
         config, method = torch._dynamo.config, baseline.method
         config.recompile_limit = _RECOMPILES * len(self._listed)
         config.accumulated_recompile_limit = 32 * config.recompile_limit
         if method.name not in self._models:
             dynamic = None if self._qualified.shapes_vary else False
-            self._models[method.name] = compiled(self._reference.model, method, dynamic=dynamic)
-        with first_call(method):
+            options = torch._inductor.list_mode_options(method.compile_mode) | {"freezing": method.frozen}
+            self._models[method.name] = torch.compile(self._reference.model, dynamic=dynamic, options=options)
+        # Dynamo makes constants of the weights only if freezing is on while it traces.
+        with torch._inductor.config.patch(freezing=method.frozen):
             self._call(baseline, task_size)
 
     def _call(self, baseline: Baseline, task_size: TaskSize) -> Outputs:

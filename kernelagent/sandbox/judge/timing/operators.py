@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelagent.sandbox.harness.dispatching import EagerMode
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.values import Inputs
 from kernelagent.sandbox.judge.timing import work
@@ -70,17 +70,12 @@ class _Step(NamedTuple):
     """To be called once the device is done."""
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(EagerMode):
     def __init__(self, hardware: Hardware, traffic: work.Traffic) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[_Step] = []
         self.traffic = traffic
         self._timed = _timed_on_a_gpu if hardware.device.type == "cuda" else _timed_on_a_cpu
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled here, and guarding against that would import the compiler, which takes seconds."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
