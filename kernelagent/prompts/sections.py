@@ -28,9 +28,10 @@ _VARIANTS = {
     "with a mean 100 times the spread": {"large_mean", "negative_mean"},
     "with rows or tensors of zeros": {"zero_rows", "zeros"},
     "with many equal values": {"ties"},
+    "with any values in a float mask, weight or target": {"unstructured"},
     "masked with -inf, at a row's start too": {"minus_inf"},
     "with any mask, empty rows included": {"masks"},
-    "with indices that repeat": {"repeats"},
+    "with indices that repeat, and segments that stay empty": {"repeats"},
     "with whichever of 0, -1, -100, the ends of the range and its own constants `Model` takes as integers": {
         "special_integers"
     },

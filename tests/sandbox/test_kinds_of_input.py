@@ -146,9 +146,9 @@ CASES = {
     "masked_rows": Case(
         "x",
         ROWS,
-        "x.logsumexp(1)",
-        "(x - (m := x.amax(1, True).nan_to_num(0, 0, 0))).exp().sum(1).log() + m[:, 0]",
-        {"(x - x.amax(1, True)).exp().sum(1).log() + x.amax(1)": "masked with -inf"},
+        "x.log_softmax(1)",
+        "x.clamp(min=-3e38).log_softmax(1)",  # Free where the reference is not finite.
+        {f"x - ({ONLINE})[:, None]": "masked with -inf"},
     ),
     "one_scale": Case(
         "x",

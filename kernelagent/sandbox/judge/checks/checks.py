@@ -293,6 +293,8 @@ class Checks:
         self, inputs: Inputs, actual: Outputs, truth: Outputs, *, thorough: bool = False
     ) -> Failure | None:
         size, actual = inputs.size, self.reference.in_order(actual)
+        if VARIANTS[self.variant].masked:
+            actual = {name: _where_finite(output, truth[name]) for name, output in actual.items()}
         others = Others(
             partial(self._errors_at_the_largest_size, size), partial(self._usual_at, size), self._ordinary_at(size)
         )
@@ -346,6 +348,13 @@ def _without_nan(_: int, tensor: torch.Tensor) -> torch.Tensor:
     values = footprint(tensor := exact_copy(tensor))
     values.copy_(torch.where(values.isnan(), torch.zeros_like(values), values))
     return tensor
+
+
+def _where_finite(output: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """A candidate has to be right only where the reference is finite."""
+    if output.shape != truth.shape or is_finite(truth):
+        return output
+    return torch.where(truth.isfinite(), output, truth.to(output.dtype))
 
 
 def _nearness(finding: Finding) -> float:
