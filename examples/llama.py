@@ -3,10 +3,11 @@
 python examples/llama.py capture             prints the hotspots, and writes llama_task.py
 kernelagent optimize llama_task.py
 kernelagent export latest -o fast.py
-python examples/llama.py compare fast.py     patches the model, compares its logits, and times it
+python examples/llama.py compare fast.py     patches the model, compares its logits, and times it, also compiled
 """
 
 import argparse
+import collections
 import copy
 import importlib
 import random
@@ -67,14 +68,10 @@ def compare(model, scale, options):
     blocks = {"eager": block, "patched": patched.get_submodule(options.module)}
     models = {"eager": model, "patched": patched}
     calls = [call_of(block, model, ids) for ids in examples]
+    # The model, which takes long to compile, is compiled for one length.
+    first, graphed = examples[0], {}
     if not options.no_compile:
-        # The block is compiled for each length. The model, which takes far longer, is compiled once for all.
-        blocks["compile"] = torch.compile(copy.deepcopy(block), dynamic=False)
-        models["compile"] = torch.compile(model)
-        for ids, (args, kwargs) in zip(examples, calls, strict=True):
-            torch._dynamo.maybe_mark_dynamic(ids, 1)
-            models["compile"](ids)
-            blocks["compile"](*args, **kwargs)
+        graphed["reduce-overhead"] = compiled(model, first)
 
     names = load_export(options.export, options.wait).patch(patched, raise_on_fallback=True)
     print(f"Patched {len(names)} submodules.")
@@ -83,8 +80,47 @@ def compare(model, scale, options):
         print_times(f"Block, length {ids.shape[1]}", race(blocks, call, 5 * options.rounds))
     for ids in examples:
         print_times(f"Model, length {ids.shape[1]}", race(models, ((ids,), {}), options.rounds))
+    if not options.no_compile:
+        ours = graphed["patched, reduce-overhead"] = compiled(patched, first)
+        matches.append(compare_logits({"eager": model, "patched": ours}, exact, first, "Logits under reduce-overhead"))
+        print_times(f"Model, length {first.shape[1]}", race(models | graphed, ((first,), {}), options.rounds))
+        runs = count_runs(lambda: ours(first), lambda: blocks["patched"](*calls[0][0], **calls[0][1]), model, first)
+        print(f"In a profile of the compiled model the kernel runs {runs} times, for {len(names)} patched submodules.")
+        if runs < len(names):
+            sys.exit("The kernel does not run in every layer.")
     if not all(matches):
         sys.exit("The patched model's logits do not match.")
+
+
+def compiled(model, ids):
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    run = torch.compile(model, mode="reduce-overhead", fullgraph=True, dynamic=False)
+    for _ in range(WARM_UP):
+        run(ids)
+    graphs, skips = counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]
+    print(f"Compiled to {graphs} graph.", flush=True)
+    if graphs != 1 or (ids.is_cuda and skips):
+        sys.exit("The model is not one CUDA graph.")
+    return run
+
+
+def count_runs(whole, block, unpatched, ids):
+    """Of the kernels that only the patched block launches; on the CPU, of the export's operator."""
+    seen = profiled(whole)
+    if not ids.is_cuda:
+        return sum(count for name, count in seen.items() if name.startswith("kernelagent::"))
+    usual = profiled(lambda: unpatched(ids))
+    return min((seen[name] // count for name, count in profiled(block).items() if name not in usual), default=0)
+
+
+def profiled(call):
+    kind = "CUDA" if torch.cuda.is_initialized() else "CPU"
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
+        call()
+        if kind == "CUDA":
+            torch.cuda.synchronize()
+    return collections.Counter(event.name for event in profile.events() if event.device_type.name == kind)
 
 
 def call_of(block, model, ids):
@@ -101,16 +137,17 @@ def load_export(path, seconds):
             sys.exit(f"There is no {path}. Write it with: kernelagent export latest -o {path}")
         time.sleep(0.2)
     sys.path.insert(0, str(path.parent))
+    importlib.invalidate_caches()
     return importlib.import_module(path.stem)
 
 
-def compare_logits(models, exact, ids):
+def compare_logits(models, exact, ids, title="Logits"):
     """bfloat16 is itself inexact, so the patched model has to be about as near to float32 as the original is."""
     truth = exact(ids).logits
     errors = {name: float((run(ids).logits.float() - truth).norm() / truth.norm()) for name, run in models.items()}
     matches = errors["patched"] <= 1.25 * errors["eager"]
     told = ", ".join(f"{name} {error:.2e}" for name, error in errors.items())
-    print(f"Logits, length {ids.shape[1]}: {'match' if matches else 'DIFFER'}. Relative error against float32: {told}")
+    print(f"{title}, length {ids.shape[1]}: {'match' if matches else 'DIFFER'}. Relative error against float32: {told}")
     return matches
 
 
@@ -141,6 +178,7 @@ def main(arguments=None):
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     shared.add_argument("--module", default="model.layers.0.post_attention_layernorm", help="the submodule's path")
+    shared.add_argument("--layers", type=int, help="fewer compile sooner")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     steps = parser.add_subparsers(required=True)
     first = steps.add_parser("capture", parents=[shared])
@@ -156,6 +194,8 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
 
     scale = GPU if options.device == "cuda" else CPU
+    if options.layers:
+        scale = scale | {"config": scale["config"] | {"num_hidden_layers": options.layers}}
     with torch.no_grad():
         model = build_model(scale, options.device)
         where = torch.cuda.get_device_name() if options.device == "cuda" else "the CPU"

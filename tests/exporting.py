@@ -6,9 +6,11 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
+from torch import nn
+
 from kernelagent.export.rendering import render_module
 from kernelagent.runs.record import Attempt, Bench, Budget, Header, Run
-from kernelagent.schema.preparation import Machine, Preparation, Value
+from kernelagent.schema.preparation import Form, Formula, ListedSize, Machine, Preparation, Span, Value
 from kernelagent.schema.settings import JudgeSettings
 from kernelagent.schema.task import Task
 from kernelagent.schema.verdict import Accuracy, Timing, Verdict
@@ -48,7 +50,7 @@ def get_init_inputs():
     },
 )
 
-# It renames the weights, packs them on its first call, keeps them in a global, and returns a transposed layout.
+# A drop-in. It renames the weights, keeps a workspace, and returns a transposed layout.
 CANDIDATE = '''import torch
 from torch.utils.cpp_extension import load_inline
 
@@ -61,7 +63,7 @@ static PyObject* finish(PyObject*, PyObject* args) {
     long address, n; float scale;
     if (!PyArg_ParseTuple(args, "llf", &address, &n, &scale)) return nullptr;
     float* y = (float*)address;
-    for (long i = 0; i < n; i++) y[i] = y[i] * scale > 0 ? y[i] * scale : 0;
+    for (long i = 0; i < n; i++) y[i] = y[i] * scale < 0 ? 0 : y[i] * scale;
     return PyLong_FromLong(++calls);
 }
 static PyObject* count(PyObject*, PyObject*) { return PyLong_FromLong(calls); }
@@ -70,7 +72,6 @@ static PyModuleDef module = {PyModuleDef_HEAD_INIT, "finish", nullptr, -1, metho
 PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() { return PyModule_Create(&module); }
 """
 extension = load_inline("finish", SOURCE, no_implicit_headers=True)
-packed = {}
 
 
 class ModelNew(torch.nn.Module):
@@ -81,13 +82,17 @@ class ModelNew(torch.nn.Module):
 
     def forward(self, x, scale):
         if self.scratch is None:
-            packed[self] = self.gemm.weight.clone(), self.gemm.bias[:, None].clone()
-            self.scratch = torch.empty(16, 4)
-        weight, bias = packed[self]
+            self.scratch = x.new_empty(16, 4)
+        weight, bias = self.gemm.weight, self.gemm.bias[:, None]
         y = self.scratch.copy_(weight @ x.t()) + bias
         extension.finish(y.data_ptr(), y.numel(), scale)
         return y.t()
 '''
+ANY_SIZE = CANDIDATE.replace("self.scratch.copy_(weight @ x.t())", "weight @ x.t()")
+PACKS = ANY_SIZE.replace(
+    "self.gemm.weight, self.gemm.bias[:, None]",
+    'vars(self).setdefault("packed", (self.gemm.weight.clone(), self.gemm.bias[:, None].clone()))',
+)
 
 CPU = Machine(kind="cpu", name="Test CPU", memory_bytes=1, cores=1, torch="2.14", python="3.11")
 PREPARATION = Preparation(
@@ -98,7 +103,33 @@ PREPARATION = Preparation(
     outputs=[Value(name="output", dtype="float32", shape=[4, 16], strides=[16, 1])],
     weights=[Value(name="linear.weight", dtype="float32", shape=[16, 16])],
 )
+ROWS = [Formula(keywords=["rows"], factor=1), Formula(offset=16)]
+SIZED = {
+    "task": TASK.model_copy(
+        update={
+            "source": TASK.source.replace(
+                "inputs():\n    return [torch.randn(4", "inputs(rows=4):\n    return [torch.randn(rows"
+            )
+        }
+    ),
+    "preparation": PREPARATION.model_copy(
+        update={
+            "keeps_inputs": True,
+            "spans": {"rows": Span(low=2, high=40)},
+            "sizes": [ListedSize(size={"rows": 4}, inputs=PREPARATION.inputs, outputs=PREPARATION.outputs)],
+            "forms": [Form(name=name, shape=ROWS, contiguous=True) for name in ("inputs[0]", "output")],
+        }
+    ),
+}
 _serial = itertools.count()
+_imported = []
+
+
+class Stack(nn.ModuleList):
+    def forward(self, x):
+        for layer in self:
+            x = x + layer(x.sin(), scale=2.0)
+        return x
 
 
 def correct(speedup=2.0):
@@ -126,13 +157,16 @@ def run_of(*attempts, task=TASK, machine=CPU, preparation=PREPARATION, **setting
     )
 
 
-def rendered(code=CANDIDATE, **details):
+def rendered(code=CANDIDATE, lacks=(), **details):
     run = run_of((code, correct()), **details)
-    return render_module(run, run.best, run.bench)
+    verdict = correct().model_copy(update={"lacks": list(lacks), "graph_ms": 1.0})
+    return render_module(run, run.best, run.bench, verdict)
 
 
-def kernel_calls(*models):
-    return sum(extension.count() for model in models for extension in model._exported_dispatch.extensions.values())
+def kernel_calls():
+    """Of the extensions of all exports, as they count them."""
+    extensions = {name: extension for module in _imported for (name, _), extension in module._EXTENSIONS.items()}
+    return sum(extension.count() for extension in extensions.values() if hasattr(extension, "count"))
 
 
 def imported(text):
@@ -142,4 +176,5 @@ def imported(text):
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    _imported.append(module)
     return module

@@ -115,6 +115,7 @@ def export(
             format=format,
             attempt=attempt,
             force=force,
+            confined=not target.unconfined,
             open_evaluator=lambda: evaluator_for(stored, target),
         )
     exported.warnings += _unchecked(stored, target)

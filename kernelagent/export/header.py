@@ -8,10 +8,18 @@ from kernelagent.runs import figures, wording
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.schema.preparation import Preparation
 from kernelagent.schema.task import Task
-from kernelagent.schema.verdict import Verdict
+from kernelagent.schema.verdict import Property, Verdict
+
+_WITHOUT: dict[Property, str] = {
+    "stream": "It works only on the default stream: on any other, and in a CUDA graph, the reference runs.",
+    "capture": "It can't be captured in a CUDA graph: there the reference runs.",
+    "instances": "Its instances disturb each other: the first one is served, and the reference runs for any other.",
+    "weights": "It keeps packed weights: the reference runs unless you patch with frozen=True, or set ModelNew.frozen.",
+    "nan": "It can hide a NaN: each call looks for one in its inputs, and in a CUDA graph the reference runs.",
+}
 
 
-def header_lines(run: Run, attempt: Attempt, preparation: Preparation) -> list[str]:
+def header_lines(run: Run, attempt: Attempt, preparation: Preparation, lacks: list[Property]) -> list[str]:
     """The range is that of `preparation`, as the guards are."""
     verdict, machine, settings = attempt.result, run.machine, run.settings
     assert verdict is not None and attempt.code is not None
@@ -42,7 +50,7 @@ def header_lines(run: Run, attempt: Attempt, preparation: Preparation) -> list[s
         lines.append(f"Extra memory: {figures.memory(verdict.extra_bytes)} for each instance, beyond the weights.")
     if packages := _packages(run.task, attempt.code):
         lines.append(f"Beside torch it imports: {', '.join(packages)}.")
-    return lines + cautions(run, verdict)
+    return lines + cautions(run, verdict) + limits(lacks)
 
 
 def cautions(run: Run, verdict: Verdict) -> list[str]:
@@ -54,9 +62,12 @@ def cautions(run: Run, verdict: Verdict) -> list[str]:
         found.append(f"It is slower than PyTorch at {'; '.join(map(figures.size, slower))}.")
     if run.settings.precision == "reduced" and run.machine.kind == "cuda":
         found.append("It was timed with torch.backends.cuda.matmul.allow_tf32 = True, which is yours to set.")
-    if run.settings.mode == "train":
-        found.append("Only its output was verified: do not rely on it to update running statistics.")
     return found
+
+
+def limits(lacks: list[Property]) -> list[str]:
+    """What follows from each property of a drop-in that the candidate lacks."""
+    return [_WITHOUT[each] for each in lacks]
 
 
 def _packages(task: Task, candidate: str) -> list[str]:

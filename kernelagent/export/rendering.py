@@ -1,39 +1,47 @@
 """Writes the text of an export. Whatever comes from a model, a task or a run goes in as a comment or a literal."""
 
+import hashlib
+import re
 import textwrap
 from importlib import resources
 
 import jinja2
 
-from kernelagent.export.digests import source_digest
+from kernelagent.export.facts import facts_of
 from kernelagent.export.header import header_lines
 from kernelagent.export.inlining import Inliner
 from kernelagent.runs.record import Attempt, Bench, Run
-from kernelagent.schema.preparation import Form, Formula, Value
+from kernelagent.schema.verdict import Verdict
 
-_ENTRY_POINTS = {"facts": "Verified", "program": "Program", "drop_in": "DropIn", "patching": "patch_model"}
+_ENTRY_POINTS = {
+    "facts": ["Unverified", "Layout", "Verified"],
+    "serving": ["Export"],
+    "patching": ["Accelerated", "make_model_new", "patch_model", "unpatch_model", "stats_of"],
+}
 
 
-def render_module(run: Run, attempt: Attempt, here: Bench) -> str:
-    """The export of a correct attempt. Its guards are those of `here`, where it is about to be checked."""
-    assert attempt.code is not None and attempt.result is not None
+def render_module(run: Run, attempt: Attempt, here: Bench, verdict: Verdict) -> str:
+    """The export of a correct attempt. Its guards rest on `here`, and on the bare candidate's `verdict` there."""
     inliner = Inliner()
-    for module, name in _ENTRY_POINTS.items():
-        inliner.add(f"kernelagent.export.runtime.{module}", name)
+    for module, names in _ENTRY_POINTS.items():
+        for name in names:
+            inliner.add(f"kernelagent.export.runtime.{module}", name)
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"comment": comment, "literal": literal, "repr": ascii}
-    environment.filters |= {"layout": _layout, "form": _form, "digest": source_digest}
     template = resources.files(__package__).joinpath("module.py.jinja").read_text(encoding="utf-8")
+    facts = facts_of(run, here, verdict)
+    # Inductor's cache knows an operator by its name alone.
+    content = repr((run.task.digest, attempt.code, facts, inliner.definitions))
+    stem = re.sub(r"\W", "_", run.task.filename.removesuffix(".py"), flags=re.ASCII)[:40]
     return environment.from_string(template).render(
-        measurement=header_lines(run, attempt, here.preparation),
+        measurement=header_lines(run, attempt, here.preparation, verdict.lacks),
         task=run.task,
         candidate=attempt.code,
         mode=run.settings.mode,
         dtype=run.settings.dtype,
         device=here.machine.kind,
-        capabilities=sorted({machine.capability for machine in (run.machine, here.machine) if machine.capability}),
-        tolerance=min(1.0, max(0.0, attempt.result.accuracy.allowed)) if attempt.result.accuracy else 0.0,
-        preparation=here.preparation,
+        operator=f"fast_{stem}_{hashlib.sha256(content.encode()).hexdigest()[:12]}",
+        facts=facts,
         runtime=inliner,
     )
 
@@ -53,28 +61,3 @@ def literal(text: str) -> str:
 
 def _escaped(text: str) -> str:
     return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
-
-
-def _layout(value: Value) -> str:
-    fields = value.model_dump(exclude={"name"}, include={"dtype", "shape", "strides", "literal"}, exclude_none=True)
-    return f"Layout({', '.join(f'{name}={field!a}' for name, field in fields.items())})"
-
-
-def _form(form: Form) -> str:
-    if form.shape is None:
-        return f"Form(value={_formula(form.value)})"
-    strides = "contiguous=True" if form.contiguous else f"strides={_formulas(form.strides)}"
-    return f"Form(shape={_formulas(form.shape)}, {strides})"
-
-
-def _formulas(formulas: list[Formula | None] | None) -> str:
-    return "None" if formulas is None else f"[{', '.join(map(_formula, formulas))}]"
-
-
-def _formula(formula: Formula | None) -> str:
-    if formula is None:
-        return "None"
-    if not (formula.keywords and formula.factor):
-        return str(formula.factor + formula.offset)
-    scale = "" if (formula.factor, formula.offset) == (1, 0) else f", {formula.factor}, {formula.offset}"
-    return f"Formula({formula.keywords!a}{scale})"

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,21 +11,19 @@ from typing import Literal
 from pydantic import BaseModel
 
 from kernelagent.errors import KernelAgentError, MachineError, TaskError, UsageError
-from kernelagent.export.header import cautions
+from kernelagent.export.header import cautions, limits
+from kernelagent.export.libraries import built_libraries
 from kernelagent.export.rendering import render_module
-from kernelagent.prompts.markup import fenced_blocks
+from kernelagent.export.wheel import build_wheel, wheel_path
 from kernelagent.prompts.reply import read_reply
 from kernelagent.runs import wording
 from kernelagent.runs.exchange import Reply
 from kernelagent.runs.record import Attempt, Bench, Run
 from kernelagent.sandbox.evaluator import Evaluator, new_seed
 from kernelagent.sandbox.toolchain import newer_runtime
-from kernelagent.schema.preparation import Preparation
 from kernelagent.schema.verdict import Verdict
 
 Format = Literal["module", "wheel", "plain"]
-
-_WITHOUT_FALLBACK = "\nModelNew.raise_on_fallback = True\n"
 
 
 class Exported(BaseModel):
@@ -51,28 +48,30 @@ def export(
     format: Format = "module",
     attempt: str | None = None,
     force: bool = False,
+    confined: bool = True,
     open_evaluator: Callable[[], contextlib.AbstractContextManager[Evaluator]],
 ) -> Exported:
     """`open_evaluator` is called only if there is something to check."""
     chosen, code, recorded = _choose(run, attempt)
-    require_vacant(output, force)
+    require_vacant(output, format, force)
     with open_evaluator() as evaluator:
         here = _bench(run, evaluator)
-        source = code if format == "plain" else render_module(run, chosen, here)
-        judge = functools.partial(evaluator.evaluate, run.task, seed=new_seed(), stock=True)
-        verdict, gaps = (
-            (judge(code), []) if format == "plain" else _check_module(judge, source, chosen, code, here.preparation)
-        )
-    _require_ok(verdict, chosen, format)
-    _write(output, source, force)
-    warnings = cautions(run, recorded) + gaps
+        judge = functools.partial(evaluator.evaluate, run.task, seed=new_seed())
+        is_plain = format == "plain"
+        verdict = bare = _require_ok(judge(code, stock=is_plain, quick=not is_plain, every_size=True), chosen, "plain")
+        source, warnings = code, cautions(run, recorded)
+        if not is_plain:
+            source = render_module(run, chosen, here, bare)
+            verdict, gaps = _check_module(functools.partial(judge, stock=True), source, bare)
+            _require_ok(verdict, chosen, format)
+            warnings += limits(bare.lacks) + gaps
+    content = source.encode()
+    if format == "wheel":
+        content = build_wheel(output.name, source, built_libraries(run, code, here.machine, confined=confined))
+        output = wheel_path(output)
+    _write(output, content, force)
     if verdict.timing and verdict.timing.low <= 1 and recorded.timing and recorded.timing.low > 1:
         warnings.append(f"In its check the export was no faster than PyTorch: {wording.speedup(verdict.timing)}.")
-    if recorded.fastest_ms != recorded.time_ms and recorded.graph_ms and not verdict.graph_ms:
-        warnings.append(
-            f"The search timed it as a replayed CUDA graph ({wording.milliseconds(recorded.graph_ms)}). The export "
-            "cannot be captured in one, so its own figure is that of a plain call."
-        )
     if runtime := newer_runtime():
         warnings.append(
             f"Your compiler's C++ library is newer than Python's. To use the export, set LD_PRELOAD={runtime}"
@@ -102,10 +101,7 @@ def _choose(run: Run, id: str | None) -> tuple[Attempt, str, Verdict]:
 
 
 def _came_from(code: str, reply: Reply) -> bool:
-    """Any whole block will do, since an earlier version may have chosen another."""
-    blocks = [block.code for block in fenced_blocks(reply.text.replace("\r\n", "\n"))]
-    versions = filter(None, [read_reply(reply.text, reply.cut_off).code, *blocks])
-    return any(code.strip().splitlines() == version.strip().splitlines() for version in versions)
+    return code.strip().splitlines() == (read_reply(reply.text, reply.cut_off).code or "no code").strip().splitlines()
 
 
 def _bench(run: Run, evaluator: Evaluator) -> Bench:
@@ -121,35 +117,35 @@ def _bench(run: Run, evaluator: Evaluator) -> Bench:
     return Bench(machine=evaluator.machine_for(run.task), preparation=preparation)
 
 
-def _check_module(
-    judge: Callable[[str], Verdict], source: str, attempt: Attempt, code: str, preparation: Preparation
-) -> tuple[Verdict, list[str]]:
-    """A fallback is right too, so the judge would not notice one. The warning names a checked call that gets one."""
-    verdict = judge(source + _WITHOUT_FALLBACK)
-    if verdict.status in ("ok", "harness_error"):
-        return verdict, []
-    # The export also falls back where it finds the candidate wrong, which would hide the true cause.
-    _require_ok(judge(code), attempt, "plain")
-    if gap := re.search("would fall back to the PyTorch reference: (.*)", verdict.message):
-        return judge(source), [f"On some of the calls that were checked, the export runs the reference: {gap[1]}"]
-    # On the user's tensors the judge withholds what was raised.
-    if verdict.status == "runtime_error" and (preparation.user_weights or preparation.user_inputs):
-        return judge(source), ["On some calls with your own tensors the export runs the reference. In use it says why."]
-    return verdict, []
+def _check_module(judge: Callable[[str], Verdict], source: str, bare: Verdict) -> tuple[Verdict, list[str]]:
+    """A fallback is right too, so the judge would not notice one. If only the strict file fails, it met one."""
+    source += "\nModelNew.frozen = True\n"
+    if set(bare.lacks) - {"weights"}:  # The judge makes the calls on which such a candidate has to fall back.
+        return judge(source), []
+    strict = judge(source + "ModelNew.raise_on_fallback = True\n")
+    if strict.status in ("ok", "harness_error"):
+        return strict, []
+    cause = strict.message.rpartition("\n")[2]
+    return judge(source), [f"On some of the calls that were checked, the export runs the reference. {cause}"]
 
 
-def _require_ok(verdict: Verdict, attempt: Attempt, format: Format) -> None:
+def _require_ok(verdict: Verdict, attempt: Attempt, format: Format) -> Verdict:
     if verdict.status == "harness_error":
         raise MachineError(f"The export could not be checked, so nothing was written: {verdict.message}")
     if verdict.status != "ok":
-        other = "--format plain, or another --attempt" if format == "module" else "another --attempt"
+        other = "--format plain, or another --attempt" if format != "plain" else "another --attempt"
         raise NothingToExport(
             f"The export of attempt {attempt.id} failed its check ({verdict.status}), so nothing was written. "
             f"Try {other}.\n{verdict.message}"
         )
+    return verdict
 
 
-def require_vacant(output: Path, force: bool) -> None:
+def require_vacant(output: Path, format: Format, force: bool) -> None:
+    _require_vacant(wheel_path(output) if format == "wheel" else output, force)
+
+
+def _require_vacant(output: Path, force: bool) -> None:
     with _writing(output):
         if output.is_dir():
             raise UsageError(f"{output} is a folder. Name a file, such as {output / 'fast.py'}.")
@@ -162,16 +158,16 @@ def require_vacant(output: Path, force: bool) -> None:
             raise UsageError(f"Cannot write {output}: {folder} is not a writable folder. Name another place.")
 
 
-def _write(output: Path, source: str, force: bool) -> None:
+def _write(output: Path, content: bytes, force: bool) -> None:
     draft = output.with_name(f".export-{secrets.token_hex(4)}.draft")
     with _writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("xb") as file:
-                file.write(source.encode())
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            require_vacant(output, force)  # Again, since the check takes a minute or more.
+            _require_vacant(output, force)  # Again, since the check takes a minute or more.
             draft.replace(output)
         finally:
             draft.unlink(missing_ok=True)

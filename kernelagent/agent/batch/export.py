@@ -1,6 +1,7 @@
 """Writes the best solution of every task of a batch into a folder, each once it has passed the judge."""
 
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -42,13 +43,20 @@ def export_batch(
         raise UsageError(f"{output} is a file, and a batch is exported to a folder. Name a folder.")
     files = file_names([task.task for task in tasks], format)
     for name in runs:
-        require_vacant(output / files[name], force)
+        require_vacant(output / files[name], format, force)
 
     def export_task(name: str, turns: Turns) -> Exported | str:
         try:
             run = read_run(runs[name])
             share = Share(turns, run.task)
-            return export(run, output / files[name], format=format, force=force, open_evaluator=lambda: share)
+            return export(
+                run,
+                output / files[name],
+                format=format,
+                force=force,
+                confined=not target.unconfined,
+                open_evaluator=lambda: share,
+            )
         except KernelAgentError as error:
             return str(error)
 
@@ -66,6 +74,8 @@ def export_batch(
 
 def file_names(tasks: list[str], format: Format) -> dict[str, str]:
     """KernelBench's name for a plain candidate, where the task has one that no other task shares."""
+    if format == "wheel":
+        return {task: "fast_" + re.sub(r"[^A-Za-z0-9]+", "_", task.removesuffix(".py")).strip("_") for task in tasks}
     theirs = {task: candidate_name(task) for task in tasks if format == "plain"}
     uses = Counter(theirs.values())
     return {

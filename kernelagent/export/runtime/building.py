@@ -1,114 +1,127 @@
-"""Calls stock `load_inline`, having cleared what trips it up on ordinary machines."""
+"""Finds the candidate's extension in a wheel or in PyTorch's cache, or else builds it with stock `load_inline`."""
 
 import contextlib
-import fcntl
-import hashlib
+import importlib.util
+import inspect
 import os
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils import cpp_extension
 
-from kernelagent.export.runtime.isolation import environment, replaced
-from kernelagent.export.runtime.libraries import private_copy
+from kernelagent.export.runtime.digests import digest
 
-_LOADED: dict[str, Any] = {}
+_POSITIONAL = "name cpp_sources cuda_sources sycl_sources functions extra_cflags extra_cuda_cflags"
+_EXTENSIONS: dict[tuple[str, torch.device | None], Any] = {}
 
 
-@contextlib.contextmanager
-def careful_builds(device: torch.device, own: dict[str, Any]) -> Iterator[None]:
-    """Inside, `load_inline` gives each extension a name of its own, and finds its tools. `own` keeps one model's."""
+def variant(candidate: str, capability: tuple[int, ...]) -> str:
+    """All that a built library depends on."""
+    parts = [sysconfig.get_config_var("SOABI"), f"torch{torch.__version__}", "".join(map(str, capability)) or "cpu"]
+    if "=native" in candidate:
+        parts.append(digest(re.findall(r"(?m)^(?:flags|Features).*", Path("/proc/cpuinfo").read_text())[:1]))
+    return "-".join(parts)
+
+
+def renamed(candidate: str, options: dict[str, Any]) -> dict[str, Any]:
+    """`load_inline`'s arguments, with a name that no other extension has."""
+    name, sources = options["name"], {}
+    for key in ("cpp_sources", "cuda_sources"):
+        text = "\n".join(given) if isinstance(given := options.get(key) or "", list) else given
+        text = re.sub(rf"(PYBIND11_MODULE\s*\(\s*){re.escape(name)}\b", r"\1TORCH_EXTENSION_NAME", text)
+        sources[key] = re.sub(r"(TORCH_LIBRARY\w*\(\s*)TORCH_EXTENSION_NAME", rf"\g<1>{name}", text)
+    flags = [" ".join(options.get(key) or []).split() for key in ("extra_cflags", "extra_cuda_cflags")]
+    return options | sources | {"name": f"extension_{digest(candidate, sources, flags)}"}
+
+
+def loader(candidate: str, device: torch.device) -> Callable[..., Any]:
+    """What the candidate gets for `load_inline`."""
     stock = cpp_extension.load_inline
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else ()
 
-    def load_inline(name: str, cpp_sources: Any, cuda_sources: Any = None, *rest: Any, **options: Any) -> Any:
-        sources = [_with_any_name(source, name) for source in (cpp_sources, cuda_sources)]
-        options.pop("build_directory", None)
-        # One for each GPU, since an extension may keep handles and workspaces in static variables.
-        identity = repr((name, sources, rest, options, str(device), _capability(device), torch.__version__))
-        unique = f"{name}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-        text = "".join(filter(None, sources))
-        if unique not in _LOADED:
-            # Operators that are registered under the extension's name are called by that name.
-            keeps_name = re.search(r"TORCH_LIBRARY\w*\(\s*TORCH_EXTENSION_NAME", text)
-            arguments = (name if keeps_name else unique, *sources, *rest)
-            own[unique] = _LOADED[unique] = _build(stock, unique, device, arguments, options)
-        elif unique not in own:
-            own[unique] = private_copy(_LOADED[unique], text)
-        return own[unique]
+    def load_inline(*args: Any, **kwargs: Any) -> Any:
+        options = renamed(candidate, dict(zip(_POSITIONAL.split()[: len(args)], args, strict=True)) | kwargs)
+        # Each GPU gets a copy, since static variables hold handles. What registers names can be loaded only once.
+        registers = re.search(r"TORCH_LIBRARY|\b(class|enum)_\b", options["cpp_sources"] + options["cuda_sources"])
+        if (key := (options["name"], None if registers else device)) not in _EXTENSIONS:
+            file = Path(variant(candidate, capability), f"{options['name']}.so")
+            cached = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root(), file)
+            shipped = Path(inspect.getfile(loader)).parent / "build" / file
+            if found := [path for path in (shipped, cached) if path.exists()]:
+                _EXTENSIONS[key] = _load(found[0], options.get("is_python_module", True))
+            else:
+                _EXTENSIONS[key] = _build(stock, options, cached.absolute(), capability)
+        return _EXTENSIONS[key]
 
-    with replaced(cpp_extension, "load_inline", load_inline):
-        yield
+    return load_inline
 
 
-def _with_any_name(source: str | list[str] | None, name: str) -> str | None:
-    text = "\n".join(source) if isinstance(source, list) else source
-    return text and re.sub(rf"(PYBIND11_MODULE\s*\(\s*){re.escape(name)}\b", r"\1TORCH_EXTENSION_NAME", text)
+def _load(library: Path, is_python_module: bool) -> Any:
+    if not is_python_module:
+        torch.ops.load_library(str(library))
+        return str(library)
+    with contextlib.ExitStack() as stack:
+        if any(name == library.stem for name, _ in _EXTENSIONS):
+            library = Path(shutil.copy(library, stack.enter_context(tempfile.TemporaryDirectory())))
+        # pybind11 hands out the same module again for the same name.
+        spec: Any = importlib.util.spec_from_file_location(f"copy{len(_EXTENSIONS)}.{library.stem}", library)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
-def _build(stock: Callable[..., Any], unique: str, device: torch.device, arguments: Any, options: Any) -> Any:
-    root = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
-    folder = Path(root, sys.implementation.cache_tag, unique).absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    # ninja lies beside Python, which is not on the PATH unless the environment was activated.
-    variables = {"PATH": _extended("PATH", [Path(sysconfig.get_path("scripts"))])}
-    home = cpp_extension.CUDA_HOME
-    with (folder / "turn").open("w") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        # A killed build leaves this behind, and some versions of PyTorch then wait for ever.
-        (folder / "lock").unlink(missing_ok=True)
-        if device.type == "cuda":
-            home = find_cuda_home() or home
-            variables |= cuda_variables(folder, _capability(device))
-        with environment(**variables), replaced(cpp_extension, "CUDA_HOME", home):
-            return stock(*arguments, build_directory=str(folder), **options)
-
-
-def _capability(device: torch.device) -> str:
-    return "{}.{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else ""
+def _build(stock: Callable[..., Any], options: dict[str, Any], library: Path, capability: tuple[int, ...]) -> Any:
+    """In a folder of its own, so that neither another process nor a killed build can be in the way."""
+    library.parent.mkdir(parents=True, exist_ok=True)
+    home = (capability and find_cuda_home()) or cpp_extension.CUDA_HOME
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder, mock.patch.dict(os.environ):
+        _extend("PATH", [sysconfig.get_path("scripts")])  # ninja lies there, also if the environment is not active.
+        if capability:
+            _use_wheels(Path(folder))
+            os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}+PTX".format(*capability)
+        with mock.patch.object(cpp_extension, "CUDA_HOME", home):
+            extension = stock(**options | {"build_directory": folder})
+        with contextlib.suppress(FileNotFoundError):  # The judge's load_inline builds elsewhere.
+            Path(folder, library.name).replace(library)
+    return extension
 
 
 def find_cuda_home() -> str | None:
     """The toolkit that the user named, or else the first that suits PyTorch."""
     named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    programs = [shutil.which("nvcc"), *(home / "bin/nvcc" for home in [*_wheels(), Path("/usr/local/cuda")])]
-    for nvcc in filter(None, [named and Path(named, "bin/nvcc"), *programs]):
+    wanted = f"__CUDACC_VER_MAJOR__={str(torch.version.cuda).partition('.')[0]}"
+    usual = ["nvcc", *(f"{home}/bin/nvcc" for home in [*_wheels(), "/usr/local/cuda"])]
+    for nvcc in filter(shutil.which, [f"{named}/bin/nvcc"] * bool(named) + usual):
         # nvcc is asked where it lives, since what is on the PATH may be a wrapper script.
         with contextlib.suppress(OSError):
-            command = [str(nvcc), "--dryrun", "-E", "-x", "cu", os.devnull]
-            said = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
-            if here := re.search(r"#\$ _HERE_=(.+)", said):
-                major = str(torch.version.cuda).partition(".")[0]
-                if (named and nvcc == Path(named, "bin/nvcc")) or f"__CUDACC_VER_MAJOR__={major}" in said:
-                    return str(Path(here[1]).resolve().parent)
+            said = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True)
+            here = re.search(r"#\$ _HERE_=(.+)", said.stderr)
+            if here and (wanted in said.stderr or nvcc == f"{named}/bin/nvcc"):
+                return str(Path(here[1]).resolve().parent)
     return None
 
 
-def cuda_variables(folder: Path, capability: str) -> dict[str, str]:
+def _use_wheels(links: Path) -> None:
     """NVIDIA's wheels fill the toolkit's gaps. They have libcudart.so.13, where the linker wants libcudart.so."""
-    links = folder / "links"
-    shutil.rmtree(links, ignore_errors=True)
-    links.mkdir()
     for library in (library for wheel in _wheels() for library in sorted(wheel.glob("lib/lib*.so.*"))):
         with contextlib.suppress(FileExistsError):
             (links / f"{library.name.partition('.so.')[0]}.so").symlink_to(library)
-    return {
-        "TORCH_CUDA_ARCH_LIST": f"{capability}+PTX",
-        "CPLUS_INCLUDE_PATH": _extended("CPLUS_INCLUDE_PATH", [wheel / "include" for wheel in _wheels()]),
-        "LIBRARY_PATH": _extended("LIBRARY_PATH", [links]),
-        "LD_RUN_PATH": _extended("LD_RUN_PATH", [wheel / "lib" for wheel in _wheels()]),
-    }
+    _extend("LIBRARY_PATH", [links])
+    _extend("CPLUS_INCLUDE_PATH", [wheel / "include" for wheel in _wheels()])
+    _extend("LD_RUN_PATH", [wheel / "lib" for wheel in _wheels()])
 
 
 def _wheels() -> list[Path]:
     return [include.parent for place in sys.path for include in sorted(Path(place).glob("nvidia/*/include"))]
 
 
-def _extended(variable: str, folders: list[Path]) -> str:
-    return os.pathsep.join(filter(None, [os.environ.get(variable), *map(str, folders)]))
+def _extend(variable: str, folders: list[Any]) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, [os.environ.get(variable), *map(str, folders)]))

@@ -1,12 +1,13 @@
-"""Finds the task's inputs among the arguments of a call, however the caller has spelt them."""
+"""Which classes the task's `Model` stands for, and where its inputs are among the arguments of a call to them."""
 
-import functools
+import contextlib
 import inspect
 from typing import Any, NoReturn
+from unittest import mock
 
-from kernelagent.export.runtime.facts import Layout, Unverified
+from torch import nn
 
-SCALARS = (int, float, bool, str, type(None))
+from kernelagent.export.runtime.trees import SCALARS, items_of
 
 
 class Slot:
@@ -21,69 +22,74 @@ class Slot:
     __bool__ = __eq__ = __ne__ = _refuse
 
 
-def slots_for(inputs: dict[str, Layout]) -> list[Slot | None]:
-    """None stands for itself, since a test for it can't be noticed."""
-    indices = {int(name.partition("[")[2].partition("]")[0]): name for name in inputs}
-    absent = {index for index, name in indices.items() if name == f"inputs[{index}]" and inputs[name].literal == "None"}
-    return [None if index in absent else Slot(index) for index in range(max(indices, default=-1) + 1)]
+class Role:
+    """A class, the verified call of its `forward`, and its name in `Model` if that is a wrapper."""
 
+    def __init__(self, kind: Any, slots: list[Any], call: tuple[Any, Any], child: str = "") -> None:
+        self.kind, self.child, self.count = kind, child, len(slots)
+        self.is_direct = not call[1] and list(map(id, call[0])) == list(map(id, slots)) and all(map(is_slot, slots))
+        parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+        self.names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self.defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+        self.pattern = self._bound(*call)
 
-class Calling:
-    """The verified call of some class's `forward`, with slots for the inputs."""
-
-    def __init__(self, owner: Any, count: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._signature = inspect.signature(functools.partial(owner.forward, None))
-        self._count, self._pattern = count, self._bound(args, kwargs)
-        self._is_direct = False
-
-    @classmethod
-    def direct(cls, owner: Any, inputs: dict[str, Layout]) -> "Calling":
-        slots = slots_for(inputs)
-        calling = cls(owner, len(slots), tuple(slots), {})
-        calling._is_direct = True
-        return calling
-
-    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """As the judge passed them."""
-        if self._is_direct and not kwargs and len(args) == self._count:
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | str:
+        """As the judge passed them, or else how the call differs."""
+        if self.is_direct and not kwargs and len(args) == self.count:
             return args
-        try:
-            given = self._bound(args, kwargs)
-        except TypeError as error:
-            raise Unverified(f"its arguments do not fit: {error}") from None
-        found: dict[int, Any] = {}
-        for name, pattern in self._pattern.items():
-            _fill_slots(name, pattern, given[name], found)
-        return tuple(map(found.get, range(self._count)))
+        given, found = self._bound(args, kwargs), [None] * self.count
+        for name in given:
+            if name not in self.pattern:
+                return f"the verified call has no argument {name}"
+        for name, pattern in self.pattern.items():
+            if name not in given or not _fill(pattern, given[name], found):
+                return f"its argument {name} is not as in the verified call"
+        return tuple(found)
 
     def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        bound = self._signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return bound.arguments
+        named = {self.names[i] if i < len(self.names) else str(i): value for i, value in enumerate(args)}
+        return {**self.defaults, **named, **kwargs}
 
 
-def _fill_slots(name: str, pattern: Any, value: Any, found: dict[int, Any]) -> None:
-    if isinstance(pattern, Slot):
-        if found.setdefault(pattern.index, value) is not value:
-            raise Unverified(f"{name} differs from the argument that it was the same as")
-    elif type(pattern) is dict and type(value) is dict:
-        if odd := sorted(map(str, pattern.keys() ^ value.keys())):
-            raise Unverified(f"{name} differs from the verified call in {', '.join(odd)}")
-        for key in pattern:
-            _fill_slots(str(key), pattern[key], value[key], found)
-    elif type(pattern) in (tuple, list) and type(value) in (tuple, list):
-        if len(value) != len(pattern):
-            raise Unverified(f"{name} has {len(value)} items, not {len(pattern)}")
-        for index, item in enumerate(pattern):
-            _fill_slots(f"{name}[{index}]", item, value[index], found)
-    elif value is not pattern and not (type(value) in SCALARS and type(value) is type(pattern) and value == pattern):
-        wanted = "a sequence or dict" if type(pattern) in (tuple, list, dict) else briefly(pattern)
-        raise Unverified(f"{name} is {briefly(value)}, not {wanted}")
+def is_slot(value: Any) -> bool:
+    return isinstance(value, Slot)
 
 
-def briefly(value: Any) -> str:
-    """The repr of a tensor would wait for the GPU, and that of a cache is long."""
-    if type(value) in SCALARS or (type(value) in (tuple, list) and all(type(item) in SCALARS for item in value)):
-        return f"{value!r:.80}"
-    kind = f"a {type(value).__name__}"
-    return getattr(value, "__name__", kind) if inspect.isroutine(value) else kind
+def _fill(pattern: Any, value: Any, found: list[Any]) -> bool:
+    if type(pattern) is Slot:
+        earlier, found[pattern.index] = found[pattern.index], value
+        return earlier is None or earlier is value
+    if type(pattern) in SCALARS:
+        return type(value) is type(pattern) and bool(value == pattern)
+    wanted, given = items_of(pattern, ""), items_of(value, "")
+    if wanted is None or given is None or len(wanted) != len(given):
+        return value is pattern
+    items = {key: item for key, _, item in given}
+    return all(key in items and _fill(item, items[key], found) for key, _, item in wanted)
+
+
+def roles_of(model: nn.Module, inputs: list[Any]) -> list[Role]:
+    """Its base class or its only child, if it merely passes its inputs on to that; and, last, its own class."""
+    # None stands for itself, since a test for it can't be noticed.
+    slots = [None if value is None else Slot(index) for index, value in enumerate(inputs)]
+    (own, base), children, roles = type(model).__mro__[:2], list(model.named_children()), []
+    overridden = {name for name in vars(own) if not name.startswith("__") and hasattr(base, name)}
+    if issubclass(base, nn.Module) and base.forward is not nn.Module.forward and overridden <= {"forward"}:
+        roles += _passed_on(model, slots, base, base) if overridden else [Role(base, slots, (slots, {}))]
+    if len(children) == 1 and not [*model.parameters(recurse=False), *model.buffers(recurse=False)]:
+        [(name, child)] = children
+        if not (child._forward_hooks or child._forward_pre_hooks):
+            roles += _passed_on(model, slots, type(child), child, name)
+    return [*roles, Role(own, slots, (slots, {}))]
+
+
+def _passed_on(model: nn.Module, slots: list[Any], kind: type, owner: Any, child: str = "") -> list[Role]:
+    """The call that reaches `owner` must be the only one, hold every input, and have its result returned as it is."""
+    # The errors of code that takes a slot for a tensor.
+    with contextlib.suppress(TypeError, AttributeError, AssertionError, ValueError, RuntimeError):
+        with mock.patch.object(owner, "forward", return_value=Slot(-1)) as forward:
+            if model(*slots) is not forward.return_value or forward.call_count != 1:
+                return []
+        role = Role(kind, slots, forward.call_args, child)
+        return [role] * (list(map(id, role.inputs(*forward.call_args))) == list(map(id, slots)))
+    return []

@@ -1,7 +1,7 @@
 """What the judge verified."""
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 Size = dict[str, int]
 """The keywords of `get_inputs`."""
@@ -12,50 +12,31 @@ class Unverified(Exception):
 
 
 class Layout(NamedTuple):
-    """A tensor; or, with no shape, another value, whose `dtype` is its type and whose `literal` is None if any goes."""
+    """A tensor; or, with no shape, another `value`. `...` stands for any value."""
 
-    dtype: str
-    shape: list[int] | None = None
-    strides: list[int] | None = None
-    literal: str | None = None
-
-
-class Formula(NamedTuple):
-    """`factor` times the product of the keywords, plus `offset`."""
-
-    keywords: list[str]
-    factor: int = 1
-    offset: int = 0
-
-    def at(self, size: Size) -> int:
-        return self.factor * math.prod(size[keyword] for keyword in self.keywords) + self.offset
-
-
-class Form(NamedTuple):
-    """How a tensor, or else an integer `value`, follows from the size. None stands where no formula fits."""
-
-    shape: list[int | Formula | None] | None = None
-    strides: list[int | Formula | None] | None = None
-    contiguous: bool = False
-    value: int | Formula | None = None
+    dtype: Any = None
+    shape: Any = None
+    strides: Any = None
+    value: Any = ...
 
 
 class Verified(NamedTuple):
+    operator: str
     device: str
-    capabilities: list[str]
+    capabilities: list[tuple[int, ...]]
     mode: str
-    dtype: str | None
-    """What the model and its floating inputs were cast to."""
+    dtype: Any  # What the model and its floating inputs were cast to, or None.
     tolerance: float
+    lacks: list[str]  # Of a drop-in's properties: stream, capture, instances, weights, nan.
+    replays: bool  # The candidate was seen to work in a CUDA graph.
     keeps_inputs: bool
-    inputs: dict[str, Layout]
-    outputs: dict[str, Layout]
-    weights: dict[str, Layout]
-    spans: dict[str, range]
-    """Empty if there is one size only, as are `forms` and `listed`."""
+    skipped: list[str]  # The task's SKIP_VARIANTS.
+    inputs: dict[str, int | str]  # The rank of each tensor, and the type of anything else.
+    outputs: list[str]  # The tensors.
+    spans: dict[str, tuple[int, int, int]]  # The lowest and the highest value of each keyword, and the step.
     max_product: int | None
-    forms: dict[str, Form]
+    served: str  # Those two in words.
+    sizes: Callable[[dict[str, Any]], list[Size]]  # Those that the inputs' dimensions may come from.
+    layouts: Callable[[Size], dict[str, Layout]]  # Of the inputs and outputs that follow a formula.
     listed: list[tuple[Size, dict[str, Layout]]]
-    """The inputs and outputs at each size that was timed."""
-    sources: dict[str, str]
-    """A digest of each class and function that the task's model takes from a package."""
+    sources: dict[str, tuple[str, dict[str, str]]]  # The digest and the constants of what the task imports.

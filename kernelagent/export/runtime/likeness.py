@@ -1,6 +1,5 @@
 """The user's classes and functions may be other objects than the embedded ones, so they are compared by content."""
 
-import bisect
 import dis
 import functools
 import inspect
@@ -11,9 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# A call of `torch.relu` compiles differently where `torch` was imported in another cell of a notebook.
-_IDLE_STEPS = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
-
 
 def alike(one: Any, other: Any, assumed: frozenset[tuple[int, int]] = frozenset()) -> bool:
     """`assumed` holds the pairs whose comparison is under way, since values may refer to themselves."""
@@ -21,75 +17,66 @@ def alike(one: Any, other: Any, assumed: frozenset[tuple[int, int]] = frozenset(
         return True
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         # Drawn values are weights, which reach the candidate with the others. Indices and masks are structure.
-        same_kind = (one.shape, one.dtype) == (other.shape, other.dtype)
-        return same_kind and (one.is_floating_point() or torch.equal(one.cpu(), other.cpu()))
+        is_drawn = one.is_floating_point() or one.is_meta or other.is_meta
+        return one.shape == other.shape and (is_drawn or torch.equal(one.cpu(), other.cpu()))
     assumed |= {(id(one), id(other))}
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(alike(a, b, assumed) for a, b in zip(one, other, strict=True))
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(alike(one[key], other[key], assumed) for key in one)
-    if isinstance(one, int | float) and isinstance(other, int | float):
-        return one == other
-    if type(one).__name__ != type(other).__name__:
-        return False
-    if isinstance(one, set | frozenset):
-        return bool(one == other)
-    content = _content(one)
-    return content == _content(other) if isinstance(content, str) else alike(content, _content(other), assumed)
+    if isinstance(one, int | float | str | bytes | set | frozenset):
+        return isinstance(other, int | float | str | bytes | set | frozenset) and one == other
+    return type(one).__name__ == type(other).__name__ and alike(_content(one), _content(other), assumed)
 
 
 def _content(value: Any) -> Any:
-    if isinstance(value, FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, _globals_used(value)]
-    if isinstance(value, CodeType):
-        return [value.co_varnames[: value.co_argcount + value.co_kwonlyargcount], _steps(value)]
-    if isinstance(value, MethodType):
-        # A module's own state is compared elsewhere.
-        return [value.__func__, None if isinstance(value.__self__, nn.Module) else value.__self__]
-    if isinstance(value, staticmethod | classmethod):
-        return [value.__func__]
-    if isinstance(value, weakref.ref):  # As an RNN has to its weights.
-        return []
-    if isinstance(value, property):
-        return [value.fget]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, type | ModuleType):
-        return value.__name__.rpartition(".")[2]
-    if isinstance(value, nn.Module) or not getattr(value, "__dict__", None):
-        return repr(value)
-    return vars(value)
+    match value:
+        case FunctionType():
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, _globals_used(value)]
+        case CodeType():
+            return [value.co_varnames[: value.co_argcount + value.co_kwonlyargcount], _steps(value)]
+        case MethodType():  # A module's own state is compared elsewhere.
+            return [value.__func__, None if isinstance(value.__self__, nn.Module) else value.__self__]
+        case staticmethod() | classmethod() | property():
+            return [value.fget if isinstance(value, property) else value.__func__]
+        case functools.partial():
+            return [value.func, value.args, value.keywords]
+        case type() | ModuleType():
+            return value.__name__.rpartition(".")[2]
+        case weakref.ref():  # As an RNN has to its weights.
+            return []
+    if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
+        return value.tobytes()
+    return repr(value) if isinstance(value, nn.Module) or not getattr(value, "__dict__", None) else vars(value)
 
 
 def _steps(code: CodeType) -> list[tuple[str, Any]]:
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _IDLE_STEPS]
-    offsets = [step.offset for step in steps]
+    """Not the source, which Python may not have kept. A call compiles in two ways, by where its module was imported."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")]
+    operands = [code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval for step in steps]
     return [
-        (
-            step.opname.replace("LOAD_METHOD", "LOAD_ATTR"),
-            bisect.bisect_left(offsets, step.argval) if step.opcode in dis.hasjrel else _operand(code, step),
-        )
-        for step in steps
+        (step.opname.replace("METHOD", "ATTR"), sum(s.offset < to for s in steps) if step.opcode in dis.hasjrel else to)
+        for step, to in zip(steps, operands, strict=True)
     ]
 
 
-def _operand(code: CodeType, step: dis.Instruction) -> Any:
-    return code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
-
-
 def _globals_used(function: FunctionType) -> dict[str, Any]:
-    names = _names(function.__code__)
-    used = {name: function.__globals__[name] for name, is_global in names if is_global and name in function.__globals__}
-    for name, module in list(used.items()):
-        if inspect.ismodule(module):
-            used[name] = [module, {inner: vars(module)[inner] for inner, _ in names if inner in vars(module)}]
-    return used
+    codes = [function.__code__]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    loaded = {step.argval for code in codes for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    used = {name: value for name, value in function.__globals__.items() if name in loaded}
+    names = {name for code in codes for name in code.co_names}
+    members = {key: {n: vars(x).get(n) for n in names} for key, x in used.items() if isinstance(x, ModuleType)}
+    return {name: [value, members.get(name)] for name, value in used.items()}
 
 
-def _names(code: CodeType) -> set[tuple[str, bool]]:
-    """Of the attributes and the globals that it uses, with whether each is a global."""
-    own = {
-        (step.argval, step.opname == "LOAD_GLOBAL") for step in dis.get_instructions(code) if step.opcode in dis.hasname
-    }
-    return own.union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def class_difference(kind: type, verified: type) -> str | None:
+    if kind.__name__ != verified.__name__:
+        return f"is a {kind.__name__}, not a {verified.__name__}"
+    for name in sorted({name for base in set(kind.__mro__) ^ set(verified.__mro__) for name in vars(base)}):
+        matters = name == "__call__" or not name.startswith(("__", "_abc_"))
+        if matters and not alike(*(inspect.getattr_static(each, name, ...) for each in (kind, verified))):
+            return f"is another {kind.__name__} than the verified one: its {name} differs"
+    return None

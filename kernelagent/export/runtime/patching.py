@@ -1,114 +1,346 @@
-"""Makes the matching submodules of a model use the candidate. Each stays the same object, and gets another class."""
+"""Hands a module's calls to its exports, the latest first. A patched module stays the same object."""
 
+import collections
+import copy
 import functools
 import inspect
+import operator
+import warnings
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
-from kernelagent.export.runtime.dispatch import Dispatch
-from kernelagent.export.runtime.drop_in import Accelerated
-from kernelagent.export.runtime.matching import class_difference, matcher_of, original_class, outdated
-from kernelagent.export.runtime.program import Program
-from kernelagent.export.runtime.roles import Role, roles_of
-from kernelagent.export.runtime.state import Blueprint, hook_counts
+from kernelagent.export.runtime.calls import Role
+from kernelagent.export.runtime.candidates import Pool
+from kernelagent.export.runtime.facts import Unverified
+from kernelagent.export.runtime.likeness import alike, class_difference
+from kernelagent.export.runtime.reference import NO_SETTINGS, original_class, steps_to
+from kernelagent.export.runtime.serving import Export, refusal, warn_once
+from kernelagent.export.runtime.trees import SCALARS, flat, follow, tensors_in
 
-_REASONS_SHOWN = 3
-
-
-class Patched(Accelerated):
-    _exported_model: Any
-    """The export's `ModelNew`, by which a pickle finds the export again."""
-    _exported_original: Any
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """A new module of a patched one's class, such as a slice of a `Sequential`, is an ordinary one."""
-        self.__class__ = self._exported_original
-        type(self).__init__(self, *args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = self.__getstate__()  # type: ignore[no-untyped-call]
-        return _blank_patched, (self._exported_model, self._exported_original), state
+_PROBE = torch.empty(0, device="cpu")
 
 
-def patch_model(model_new: Any, model: nn.Module, raise_on_fallback: bool) -> list[str]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"patch takes a torch.nn.Module, not a {type(model).__name__}.")
-    program: Program = model_new._exported
-    if reason := outdated(program):
-        raise ValueError(f"Nothing was patched: {reason}.")
-    matcher, names = matcher_of(program), {role.kind.__name__ for role in roles_of(program)}
-    matches: dict[str, tuple[nn.Module, Role | None]] = {}
-    reasons = []
-    for name, module in model.named_modules():
-        kind = original_class(module)
-        if getattr(type(module), "_exported", None) is program:
-            matches[name] = module, None
-        elif kind.__name__ in names:
-            role, difference = _role_of(program, kind)
-            if difference := difference or matcher.difference(module, role):
-                reasons.append(f"{name or 'the model'}: {difference}")
-            else:
-                matches[name] = module, role
-    if not matches:
-        raise ValueError(_why_nothing(program, model, reasons))
-    for module, found in matches.values():
-        if found:
-            _patch(model_new, module, matcher.model.get_submodule(found.child))
-        if module.raise_on_fallback != raise_on_fallback:
-            vars(module)["raise_on_fallback"] = raise_on_fallback
-    return list(matches)
+class Watch:
+    """Notices, with a few loops in C, that a submodule, a hook, a weight or a setting was added or replaced."""
+
+    def __init__(self, module: nn.Module, constants: list[Tensor]) -> None:
+        self.module = module
+        self._tables: list[Any] = []
+        self._entries: list[tuple[Any, Any, Any]] = []
+        for part in module.modules():
+            self._add(vars(part), [key for key in vars(part) if key == "training" or key not in NO_SETTINGS], 3)
+            for table in (part._parameters, part._buffers, part._modules):
+                self._add(table, list(table), 0)
+            self._tables += [] if part is module else [part._forward_hooks, part._forward_pre_hooks]
+        self._lengths = list(map(len, self._tables))
+        self._owners, self._keys, self._values = zip(*self._entries, strict=True)
+        self._versions = [(x, x._version) for x in constants if not x.is_inference()]
+
+    def _add(self, table: Any, keys: Any, depth: int) -> None:
+        self._tables.append(table)
+        for key in keys:
+            self._entries.append((table, key, value := table[key]))
+            inner = value if isinstance(value, dict | list) or callable(value) else getattr(value, "__dict__", None)
+            if depth and isinstance(inner, dict | list) and not any(inner is seen for seen in self._tables):
+                self._add(inner, list(inner if isinstance(inner, dict) else range(len(inner)))[:256], depth - 1)
+
+    def holds(self, module: nn.Module) -> bool:
+        try:
+            return (
+                module is self.module
+                and list(map(len, self._tables)) == self._lengths
+                and all(map(operator.is_, map(operator.getitem, self._owners, self._keys), self._values))
+                and (not self._versions or all(x._version == version for x, version in self._versions))
+            )
+        except KeyError:
+            return False
 
 
-@functools.cache
-def _role_of(program: Program, kind: type) -> tuple[Role, str | None]:
-    """The role of its name that it fits, or else the first one and why it does not."""
-    tried = [
-        (role, class_difference(kind, role.kind)) for role in roles_of(program) if role.kind.__name__ == kind.__name__
-    ]
-    role, difference = min(tried, key=lambda each: each[1] is not None)
-    return role, difference and f"it {difference}"
+class Patch:
+    """One export's hold on one module."""
+
+    def __init__(self, export: Export, role: Role, module: Any, frozen: bool | None, objection: str = "") -> None:
+        """`frozen` is None in a `ModelNew`, which has it as an attribute."""
+        self.export, self.role_index, self.frozen = export, export.reference.roles.index(role), frozen
+        self.standing, self.loads, self.served = objection, 0, 0
+        self.fallbacks: collections.Counter[str] = collections.Counter()
+        self.watch: Watch | None = None
+        self.pool: Pool | None = None
+        self.weights: list[Tensor] = []
+        self.examine(module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"watch": None, "weights": [], "pool": None}
+
+    def examine(self, module: Any) -> None:
+        """Compares it with the verified one, and notes what `changed` is to look at from now on."""
+        reference = self.export.reference
+        child, self.pool, self.weights = reference.roles[self.role_index].child, None, []
+        depth, verified = len(steps_to(child)), reference.model.get_submodule(child)
+        self.objection = self.standing or reference.difference(module, child, same_constants=self.frozen is not None)
+        if not self.objection:
+            self.steps = [steps[depth:] for steps in reference.steps]
+            self.weights = [follow(module, steps) for steps in self.steps]
+            owns = [own for _, own in verified.named_modules(remove_duplicate=False)]
+            self.parts = [
+                (name, steps_to(name), original_class(part), len(part._modules), own.training, _hooks(own))
+                for (name, part), own in zip(module.named_modules(remove_duplicate=False), owns, strict=True)
+            ]
+            settings = reference.settings(module, child)
+            values = [(steps[depth:], follow(module, steps[depth:])) for steps in reference.read_of(settings)]
+            self.equal = [(steps, copy.deepcopy(x)) for steps, x in values if _is_literal(x)]
+            self.same = [(s, x) for s, x in values if not (_is_literal(x) or tensors_in(x) or inspect.ismethod(x))]
+            unlike = [s for s in settings if not alike(follow(module, s[depth:]), follow(reference.model, s))]
+            self.unlike = " ".join(".".join(steps) for steps in unlike)
+        self.verdict = self.objection or self.changed(module)
+        names = [name.removeprefix(f"{child}.") for name in reference.constants if self.frozen is not None]
+        self.watch = Watch(module, tensors_in([follow(module, steps_to(name)) for name in names]))
+
+    def changed(self, module: Any) -> str | None:
+        """Since `examine`. `torch.compile` follows this, and so compiles again after a change."""
+        for name, steps, kind, children, training, hooks in self.parts:
+            part = follow(module, steps)
+            if name and (not isinstance(part, kind) or original_class(part) is not kind):
+                return f"its {name} has changed"
+            if len(part._modules) != children:
+                return "its submodules have changed"
+            if part.training != training:
+                return f"it is not in {self.export.verified.mode} mode (call .{self.export.verified.mode}())"
+            if name and _hooks(part) != hooks:
+                return f"there are hooks on {name}"
+        for steps, value in self.equal:
+            if follow(module, steps) != value:
+                return f"its {'.'.join(steps)} has changed"
+        for steps, value in self.same:
+            if follow(module, steps) is not value:
+                return f"its {'.'.join(steps)} has changed"
+        return None
+
+    def traced(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, str | None]:
+        """The operator's output, or why there is none. `torch.compile` follows this."""
+        if reason := self.objection or self.changed(module):
+            return None, reason
+        weights = [follow(module, steps) for steps in self.steps]
+        any_tensor = [*weights, *tensors_in([args, kwargs]), _PROBE][0]
+        if isinstance(inputs := self._inputs(module, args, kwargs, weights, any_tensor), str):
+            return None, inputs
+        return self.export.traced(inputs, weights, self.loads, self.unlike, module.raise_on_fallback)
+
+    def called(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, str | None]:
+        """The same without the operator, whose dispatch would cost more than all of this."""
+        export = self.export
+        with export.lock:
+            if self.watch is None or not self.watch.holds(module):
+                if getattr(module, "_is_replica", False):
+                    return None, "it is a replica in DataParallel"
+                self.examine(module)
+            if self.verdict or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+                return None, self.verdict or "it is being traced by TorchScript"
+            # A function mode may be a tracer, such as make_fx, which would not see what an extension does.
+            if torch.overrides.has_torch_function_unary(_PROBE):
+                return self.traced(module, args, kwargs)
+            weights, pool = self.weights, self.pool
+            if type(inputs := self._inputs(module, args, kwargs, weights, _PROBE)) is str:
+                return None, inputs
+            try:
+                if not (pool and weights and pool.addresses == list(map(Tensor.data_ptr, weights))):
+                    pool = self.pool = export.pool(weights, inputs)
+                return export.serve(pool, inputs, weights, self.loads, self.unlike, False), None
+            except Unverified as error:
+                return None, str(error)
+
+    def _inputs(self, module: Any, args: Any, kwargs: Any, weights: list[Tensor], any_tensor: Tensor) -> Any:
+        """The task's inputs, or why a call in these circumstances is not served."""
+        export = self.export
+        if export.packs and not (module.frozen if self.frozen is None else self.frozen):
+            return "the candidate keeps packed weights (if yours stay as they are, pass or set frozen=True)"
+        if torch.is_grad_enabled() and any(x.requires_grad for x in weights + tensors_in([args, kwargs])):
+            return "gradients are needed (use torch.no_grad())"
+        if torch.is_autocast_enabled(export.verified.device):
+            return "autocast is on"
+        if forward_ad.unpack_dual(any_tensor)[0] is not any_tensor:  # As it is only inside a dual level.
+            return "forward-mode tangents may be needed"
+        return export.reference.roles[self.role_index].inputs(args, kwargs)
 
 
-def _why_nothing(program: Program, model: nn.Module, reasons: list[str]) -> str:
-    wanted = roles_of(program)[0].kind.__name__
-    if not reasons:
-        kinds = ", ".join(sorted({type(module).__name__ for module in model.modules()}))
-        return f"Nothing was patched: this export is for a {wanted}, and the model has only {kinds}."
-    more = f"; and {len(reasons) - _REASONS_SHOWN} more" if len(reasons) > _REASONS_SHOWN else ""
-    return (
-        f"Nothing was patched: no {wanted} in the model is configured as the verified one "
-        f"({'; '.join(reasons[:_REASONS_SHOWN])}{more}). Capture and optimize that module."
+def _hooks(module: nn.Module) -> int:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks)
+
+
+def _is_literal(value: Any) -> bool:
+    return all(type(leaf) in SCALARS for leaf in flat(value, "").values()) and type(value) in (
+        *SCALARS,
+        tuple,
+        list,
+        dict,
     )
 
 
-def _patch(model_new: Any, module: nn.Module, verified: nn.Module) -> None:
-    module.__class__ = _patched_class(model_new, original_class(module))
-    # The candidate would pass over hooks that the user has put on submodules, so they count as a change.
-    blueprint = Blueprint.of(module)
-    blueprint.structure.update(hook_counts(verified))
-    vars(module)["_exported_dispatch"] = Dispatch(blueprint)
+class Accelerated(nn.Module):
+    """Stands before the reference's class among the bases, so the weights and `super().forward` are the reference's."""
+
+    raise_on_fallback = False  # Raise `Unverified` where the reference would run.
+    _exports: tuple[Patch, ...] = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or "forward" not in self.__dict__:
+            return super().__call__(*args, **kwargs)
+        first = self._exports[0]
+        before = sum(patch.served for patch in self._exports) + first.fallbacks.total()
+        output = super().__call__(*args, **kwargs)
+        if sum(patch.served for patch in self._exports) + first.fallbacks.total() == before:
+            _fall_back(self, ["a forward that was set on the instance bypasses it"] * len(self._exports), False)
+        return output
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        compiling, reasons = torch.compiler.is_compiling(), []
+        for patch in self._exports:
+            output, reason = patch.traced(self, args, kwargs) if compiling else patch.called(self, args, kwargs)
+            if reason is None:
+                if not compiling:
+                    patch.served += 1
+                return output
+            reasons.append(reason)
+        _fall_back(self, reasons, compiling)
+        return super().forward(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Lets go of weights that have moved, or they would keep their memory."""
+        pools = [(patch, patch.export.pools, patch.weights) for patch in self._exports]
+        result = super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        for patch, known, weights in pools:
+            patch.watch, patch.pool, patch.weights = None, None, []
+            for key in [key for key in list(known) if weights and key[1:] == tuple(map(id, weights))]:
+                if known[key].addresses != [weight.data_ptr() for weight in weights]:
+                    del known[key]
+        return result
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        for patch in self._exports:
+            patch.loads += patch.export.packs
+            if patch.pool:  # The candidate is compared again, since it may have no place for a buffer.
+                patch.pool.reset(None)
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+def _fall_back(module: Any, reasons: list[str], compiling: bool) -> None:
+    if reasons and module.raise_on_fallback:
+        raise refusal("; ".join(reasons))
+    for index, reason in enumerate(reasons):
+        warn_once(reason)
+        if not compiling:
+            module._exports[index].fallbacks[reason] += 1
+
+
+def make_model_new(export: Export, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    reference, users_dtype = export.reference, torch.get_default_dtype()
+    signature = inspect.signature(reference.task.Model.__init__)
+    given, wanted = signature.bind(None, *args, **kwargs), signature.bind(None, *reference.arguments())
+    given.apply_defaults()
+    wanted.apply_defaults()
+    objection = (
+        "" if alike(given.arguments, wanted.arguments) else "its constructor's arguments are not the verified ones"
+    )
+    torch.set_default_dtype(users_dtype if reference.default_dtype == torch.float32 else reference.default_dtype)
+    try:
+        reference.task.Model.__init__(model, *args, **kwargs)
+    finally:
+        torch.set_default_dtype(users_dtype)
+    model._exports = (Patch(export, reference.roles[-1], model, None, objection),)
 
 
 @functools.cache
-def _patched_class(model_new: Any, kind: Any) -> type[nn.Module]:
+def _patched_class(kind: Any) -> type[nn.Module]:
     """It has the original's name, and its `forward` the original's signature, since some parents look at them."""
-    role, shared = _role_of(model_new._exported, kind)[0], Accelerated.forward
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        """A new module of this class, such as a slice of a `Sequential`, is an ordinary one."""
+        self.__class__ = kind
+        kind.__init__(self, *args, **kwargs)
+
+    def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _blank, (kind,), self.__getstate__()
+
+    shared = Accelerated.forward
     forward: Any = FunctionType(shared.__code__, shared.__globals__, closure=shared.__closure__)
     forward.__signature__ = inspect.signature(kind.forward)
-    members = {
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-        "forward": forward,
-        "_exported": model_new._exported,
-        "_exported_calling": role.calling,
-        "_exported_prefix": role.child and f"{role.child}.",
-        "_exported_model": model_new,
-        "_exported_original": kind,
-    }
-    return type(kind.__name__, (Patched, kind), members)
+    members = {"__init__": __init__, "__reduce_ex__": __reduce_ex__, "forward": forward, "_unpatched": kind}
+    return type(kind.__name__, (Accelerated, kind), members | {"__module__": kind.__module__})
 
 
-def _blank_patched(model_new: Any, kind: Any) -> nn.Module:
-    return object.__new__(_patched_class(model_new, kind))
+def _blank(kind: Any) -> nn.Module:
+    return object.__new__(_patched_class(kind))
+
+
+def _drop_leftover_forward(module: nn.Module) -> None:
+    """A hook of accelerate's that was removed leaves the class's `forward` on the instance."""
+    left: Any = vars(module).get("forward")
+    if getattr(left, "__self__", None) is module and left.__func__ in (
+        type(module).forward,
+        original_class(module).forward,
+    ):
+        del module.forward
+
+
+def patch_model(export: Export, model: nn.Module, raise_on_fallback: bool, frozen: bool) -> list[str]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"patch takes a torch.nn.Module, not a {type(model).__name__}.")
+    reference, matches, reasons = export.reference, {}, []
+    for name, module in model.named_modules():
+        kind, own = original_class(module), _patch_of(export, module)
+        roles = [role for role in reference.roles if role.kind.__name__ == kind.__name__]
+        if own:
+            matches[name] = module, own
+        elif roles:
+            role = min(roles, key=lambda role: class_difference(kind, role.kind) is not None)
+            if difference := class_difference(kind, role.kind):
+                reasons.append(f"{name or 'the model'}: it {difference}")
+            elif (new := Patch(export, role, module, frozen)).objection:
+                reasons.append(f"{name or 'the model'}: {new.objection}")
+            else:
+                matches[name] = module, new
+    if not matches:
+        wanted, kinds = reference.roles[0].kind.__name__, sorted({type(each).__name__ for each in model.modules()})
+        why = f"no {wanted} in the model is configured as the verified one ({'; '.join(reasons[:3])})"
+        other = f"this export is for a {wanted}, and the model has only {', '.join(kinds)}"
+        raise ValueError(f"Nothing was patched: {why if reasons else other}.")
+    for module, patch in matches.values():
+        _drop_leftover_forward(module)
+        if not hasattr(module, "_exports"):
+            module.__class__ = _patched_class(original_class(module))
+        others = [each for each in module._exports if each is not patch]
+        vars(module).update(_exports=(patch, *others), raise_on_fallback=raise_on_fallback)
+        if patch.frozen is None:
+            module.frozen = frozen or module.frozen
+        else:
+            patch.frozen = frozen
+    if skipped := export.verified.skipped:
+        told = f"The kernel was never checked on these kinds of input, which no guard notices: {', '.join(skipped)}"
+        warnings.warn(f"{told} (the task's SKIP_VARIANTS).", stacklevel=3)
+    return list(matches)
+
+
+def _patch_of(export: Export, module: nn.Module) -> Patch | None:
+    patches = getattr(module, "_exports", ())
+    return next((patch for patch in patches if patch.export.verified.operator == export.verified.operator), None)
+
+
+def unpatch_model(export: Export, model: nn.Module) -> list[str]:
+    found = {name: (x, patch) for name, x in model.named_modules() if (patch := _patch_of(export, x))}
+    found = {name: (module, patch) for name, (module, patch) in found.items() if patch.frozen is not None}
+    for module, patch in found.values():
+        _drop_leftover_forward(module)
+        module._exports = tuple(each for each in module._exports if each is not patch)
+        if not module._exports:
+            del module._exports, module.raise_on_fallback
+            module.__class__ = original_class(module)
+    return list(found)
+
+
+def stats_of(export: Export, model: nn.Module) -> dict[str, dict[str, Any]]:
+    patches = {name: patch for name, module in model.named_modules() if (patch := _patch_of(export, module))}
+    return {name: {"served": patch.served, "fallbacks": dict(patch.fallbacks)} for name, patch in patches.items()}

@@ -48,7 +48,7 @@ def test_the_header_says_where_and_how_well_and_the_sources_can_be_read():
 def test_the_header_names_the_kinds_of_input_that_were_never_checked():
     skipping = PREPARATION.model_copy(update={"skipped_variants": ["signed", "ramp"]})
     assert "SKIP_VARIANTS turns off: signed, ramp." in rendered(preparation=skipping).partition("\n\n")[0]
-    assert "SKIP_VARIANTS" not in rendered()
+    assert "SKIP_VARIANTS" not in rendered().partition("\n\n")[0]
 
 
 def test_it_needs_only_torch_and_no_name_is_undefined():

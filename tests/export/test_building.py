@@ -1,8 +1,8 @@
-import copy
 import os
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -22,7 +22,7 @@ torch.testing.assert_close(model(x, 2.0), torch.relu(model.linear(x) * 2))
 """
 
 
-def test_it_builds_without_kernelagent_or_ninja_on_the_path_after_a_killed_build(tmp_path):
+def test_it_builds_without_kernelagent_or_ninja_on_the_path(tmp_path):
     (tmp_path / "bin").mkdir()
     for tool in ("c++", "as", "ld"):
         (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
@@ -30,26 +30,29 @@ def test_it_builds_without_kernelagent_or_ninja_on_the_path_after_a_killed_build
     variables = {"PATH": str(tmp_path / "bin"), "HOME": str(tmp_path), "TORCH_EXTENSIONS_DIR": str(tmp_path / "built")}
     command = [sys.executable, "-W", "error:ModelNew falls back", "-c", USE]
     subprocess.run(command, env=variables, check=True, timeout=600)
-    [library] = tmp_path.glob("built/**/finish_*.so")
-    library.unlink()
-    library.with_name("lock").touch()
-    subprocess.run(command, env=variables, check=True, timeout=600)
-    assert library.exists()
+    assert len([path for path in tmp_path.glob("built/**/*") if path.is_file()]) == 1
 
 
-def test_two_exports_whose_extensions_share_a_name_and_two_instances_of_one():
-    def returning(number):
-        source = f'#include <pybind11/pybind11.h>\nPYBIND11_MODULE(same, m) {{ m.attr("number") = {number}; }}'
-        build = f"same = load_inline('same', {source!r}, no_implicit_headers=True)\n"
-        code = CANDIDATE.replace("return y.t()", "return y.t() * 0 + same.number") + build
-        return imported(rendered(code)).ModelNew(16).eval().requires_grad_(False)
+def test_with_no_compiler_the_cache_serves_and_else_the_reference(monkeypatch):
+    built = imported(rendered()).ModelNew(16).eval().requires_grad_(False)
+    wanted = built(x := torch.randn(4, 16), 2.0)
+    monkeypatch.setenv("CXX", "/nonexistent")
+    for code, served in ((CANDIDATE, 1), (CANDIDATE + "# Never built.\n", 0)):
+        model = (fast := imported(rendered(code))).ModelNew(16).eval().requires_grad_(False)
+        model.load_state_dict(built.state_dict())
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.testing.assert_close(model(x, 2.0), wanted)
+        assert fast.stats(model)[""]["served"] == served
+        assert any("can't be built" in str(each.message) for each in caught) != served
 
-    models = [returning(1), second := returning(2), copy.deepcopy(second)]
-    assert [model(torch.ones(4, 16), 2.0).max() for model in models[:2]] == [1, 2]
-    with pytest.warns(match="disagrees"):  # It does, being a constant.
-        models[2](torch.ones(4, 16), 2.0)
-    first, twin = (list(model._exported_dispatch.extensions.values())[-1] for model in models[1:])
-    assert first.number == twin.number == 2 and first is not twin
+
+def test_two_extensions_of_one_name_and_a_copy_for_each_device():
+    def load(number, index):
+        source = f"#include <pybind11/pybind11.h>\nint n = {number};\n"
+        source += 'PYBIND11_MODULE(same, m) { m.def("next", [] { return n++; }); }'
+        return building.loader("", torch.device("cpu", index))("same", source, no_implicit_headers=True)
+
+    assert [load(*each).next() for each in [(10, 0), (20, 0), (10, 0), (10, 1)]] == [10, 20, 11, 10]
 
 
 @pytest.fixture
@@ -73,8 +76,7 @@ def test_a_kernel_builds_and_links_with_nvidias_wheels(wheel_nvcc, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(wheel_nvcc.parents[1]))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     source = "#include <cublas_v2.h>\n__global__ void k() {}\nvoid f() { cublasCreate(nullptr); k<<<1, 1>>>(); }"
-    with building.careful_builds(torch.device("cuda", 0), {}):
-        library = torch.utils.cpp_extension.load_inline(
-            "k", "", source, extra_ldflags=["-lcublas"], no_implicit_headers=True, is_python_module=False
-        )
-    assert "sm_80" in Path(library).with_name("build.ninja").read_text()
+    load_inline = building.loader("", torch.device("cuda", 0))
+    load_inline("k", "", source, extra_ldflags=["-lcublas"], no_implicit_headers=True, is_python_module=False)
+    [library] = Path(os.environ["TORCH_EXTENSIONS_DIR"]).glob("*-80/*.so")
+    assert b"sm_80" in library.read_bytes()

@@ -1,18 +1,23 @@
 import copy
+import gc
 import os
 import pickle
 import random
 import sys
 import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from exporting import CANDIDATE, PREPARATION, TASK, imported, kernel_calls, rendered
+from exporting import CANDIDATE, PACKS, PREPARATION, TASK, imported, kernel_calls, rendered
 from torch import nn
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelagent.schema.preparation import Value
+from kernelagent.schema.task import Task
 
 pytestmark = [pytest.mark.filterwarnings("error:ModelNew falls back"), pytest.mark.usefixtures("no_gradients")]
 
@@ -23,49 +28,40 @@ def fast():
 
 
 @pytest.fixture
-def hasty():
-    """Its task leaves its inputs alone, so it launches before it looks the model over."""
-    model = imported(rendered(preparation=PREPARATION.model_copy(update={"keeps_inputs": True}))).ModelNew(16).eval()
-    assert_candidate_runs(model)
-    return model
-
-
-@pytest.fixture
 def model(fast):
-    """One that has been called, so that its candidate has packed the weights."""
     model = fast.ModelNew(16).eval()
     assert_candidate_runs(model)
     return model
 
 
 def reference(model, *args):
-    return model._exported.task.Model.forward(model, *args)
+    return model._exports[0].export.reference.task.Model.forward(model, *args)
 
 
 def assert_candidate_runs(model, call=None):
     call = call or (lambda x: model(x, 2.0))
     x = torch.randn(4, 16)
-    for _ in range(3):  # After these it has a shortcut.
+    for _ in range(2):
         torch.testing.assert_close(call(x), reference(model, x, 2.0), check_stride=True)
-    before = kernel_calls(model)
+    before = kernel_calls()
     torch.testing.assert_close(call(x), reference(model, x, 2.0), check_stride=True)
-    assert kernel_calls(model) == before + 1
+    assert kernel_calls() == before + 1
 
 
 def assert_falls_back(model, reason, *args):
     args = args or (torch.randn(4, 16), 2.0)
-    before = kernel_calls(model)
+    before = kernel_calls()
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
             torch.testing.assert_close(model(*args), reference(model, *args))
     [warning] = [each for each in caught if "falls back" in str(each.message)]
     assert reason in str(warning.message)
-    assert kernel_calls(model) == before
+    assert kernel_calls() == before
 
 
 def test_it_starts_as_the_reference_does(fast):
     torch.manual_seed(1)
-    original = fast.PROGRAM.task.Model(16)
+    original = fast.EXPORT.reference.task.Model(16)
     torch.manual_seed(1)
     model = fast.ModelNew(floor=0, width=16).eval()
     assert_candidate_runs(model)
@@ -93,40 +89,102 @@ CHANGES = {
     "new child": lambda model: setattr(model, "linear", nn.Linear(16, 16).eval()),
     "rounding": lambda model: model.bfloat16().float(),
     "child's rounding": lambda model: model.linear.bfloat16().float(),
-    "data, then reload": lambda model: (model.linear.bias.data.add_(1), model.load_state_dict(model.state_dict())),
+    "through data": lambda model: model.linear.weight.data.add_(1),
+    "misaligned": lambda model: setattr(model.linear.bias, "data", torch.randn(17)[1:]),
+    "transposed": lambda model: setattr(model.linear.weight, "data", torch.randn(16, 16).t()),
     "optimizer": fused_step,
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_new_weights_reach_the_candidate(model, change):
-    CHANGES[change](model)
-    assert_candidate_runs(model)
-
-
-def test_the_output_of_a_launch_with_stale_weights_is_dropped(hasty):
+def test_new_weights_reach_the_candidate(model):
     for change in CHANGES.values():
-        change(hasty)
-        assert_candidate_runs(hasty)
-    hasty.floor, before = 0.5, kernel_calls(hasty)
-    assert hasty(torch.randn(4, 16), 2.0).min() == 0.5
-    assert kernel_calls(hasty) == before + 1
+        change(model)
+        assert_candidate_runs(model)
+        model.linear.weight.data.mul_(-1), model.linear.bias.data.add_(1)
+        assert_candidate_runs(model)
 
 
-def test_a_repeated_call_takes_the_shortcut(hasty):
-    frames, x = [], torch.randn(4, 16)
-    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
-    hasty(x, 2.0)
-    sys.setprofile(None)
-    assert frames[:3] == ["__call__", "is_dynamo_compiling", "shortcut"]
+def test_packed_weights_are_served_only_if_frozen_and_are_packed_again():
+    model = imported(rendered(PACKS, lacks=["weights"])).ModelNew(16).eval()
+    assert_falls_back(model, "frozen=True")
+    model.frozen = True
+    for change in ("load", "assign", "parent's load", "child's load", "new parameter", "new data", "rounding"):
+        assert_candidate_runs(model)
+        CHANGES[change](model)
+    assert_candidate_runs(model)
+    with torch.inference_mode():
+        for assign in (True, False):
+            model.load_state_dict(other_weights(), assign=assign)
+            assert_candidate_runs(model)
 
 
-def test_hooks_that_come_after_the_shortcut_run_once_a_call(hasty):
-    for register in (hasty.register_forward_hook, nn.modules.module.register_module_forward_hook):
-        seen, before = [], kernel_calls(hasty)
+def test_a_nan_is_the_references_where_the_candidate_would_hide_it():
+    code = CANDIDATE.replace("return y.t()", "return y.t().nan_to_num()")
+    model, x = imported(rendered(code, lacks=["nan"])).ModelNew(16).eval(), torch.randn(4, 16)
+    assert_candidate_runs(model)
+    x[1, 1] = torch.nan
+    with pytest.warns(match="NaN"):
+        assert model(x, 2.0)[1].isnan().all()
+
+
+def test_only_one_instance_is_served_where_instances_disturb_each_other():
+    fast = imported(rendered(lacks=["instances"]))
+    assert_candidate_runs(first := fast.ModelNew(16).eval())
+    assert_falls_back(fast.ModelNew(16).eval(), "second instance")
+    with torch.inference_mode():
+        assert_candidate_runs(first)
+
+
+def test_tangents_and_vmap_are_the_references(model):
+    x, direction = torch.randn(2, 4, 16)
+    with warnings.catch_warnings(action="ignore"):
+        for transform in (lambda f: torch.func.jvp(f, (x,), (direction,)), lambda f: torch.vmap(f)(x[None])):
+            wanted = transform(lambda x: reference(model, x, 2.0))
+            torch.testing.assert_close(transform(lambda x: model(x, 2.0)), wanted)
+        with forward_ad.dual_level():
+            assert forward_ad.unpack_dual(model(forward_ad.make_dual(x, direction), 2.0)).tangent is not None
+
+
+def test_threads_do_not_meet_in_the_workspace(model):
+    inputs = torch.randn(200, 4, 16)
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(torch.no_grad()(lambda x: model(x, 2.0)), inputs))
+    torch.testing.assert_close(torch.stack(outputs), reference(model, inputs, 2.0))
+
+
+def test_the_weights_of_a_model_that_is_gone_or_has_moved_are_freed(fast):
+    for end in (lambda models: models.clear(), lambda models: models[0].double()):
+        models = [fast.ModelNew(16).eval()]
+        assert_candidate_runs(models[0])
+        storage = weakref.ref(models[0].linear.weight.untyped_storage())
+        end(models)
+        gc.collect(), gc.collect()
+        assert storage() is None
+
+
+@pytest.mark.parametrize("updates", [True, False])
+def test_running_statistics_are_the_references(updates):
+    source = "import torch\nModel = torch.nn.BatchNorm1d\nget_init_inputs = lambda: [16]\n"
+    source += "get_inputs = lambda: [torch.randn(4, 16)]\n"
+    body = "super().forward(x)" if updates else "torch.nn.functional.batch_norm(x, None, None, training=True)"
+    code = f"import torch\nclass ModelNew(torch.nn.BatchNorm1d):\n    def forward(self, x): return {body}\n"
+    preparation = PREPARATION.model_copy(update={"inputs": PREPARATION.inputs[:1], "keeps_inputs": True})
+    fast = imported(rendered(code, task=Task(filename="t.py", source=source), preparation=preparation, mode="train"))
+    model, plain = nn.Sequential(nn.BatchNorm1d(16)), nn.Sequential(nn.BatchNorm1d(16))
+    fast.patch(model)
+    with warnings.catch_warnings(action="ignore"):
+        for call in (model, model, torch.compile(model, backend="aot_eager", fullgraph=True)):
+            torch.testing.assert_close(call(x := torch.randn(4, 16)), plain(x))
+            torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert fast.stats(model)["0"]["served"] == 2 * updates
+
+
+def test_hooks_on_the_module_run_once_a_call(model):
+    for register in (model.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        seen, before = [], kernel_calls()
         with register(lambda module, *_, seen=seen: seen.append(module)):
-            hasty(torch.randn(4, 16), 2.0)
-        assert (seen.count(hasty), kernel_calls(hasty)) == (1, before + 1)
+            model(torch.randn(4, 16), 2.0)
+        assert (seen.count(model), kernel_calls()) == (1, before + 1)
 
 
 def test_a_subclasss_own_forward_is_never_passed_over(fast):
@@ -138,7 +196,7 @@ def test_a_subclasss_own_forward_is_never_passed_over(fast):
     assert_candidate_runs(model, lambda x: -model(x, 2.0))
 
 
-def test_the_shortcut_heeds_tracing_and_the_default_dtype(model):
+def test_it_heeds_tracing_and_the_default_dtype(model):
     model.raise_on_fallback = True
     assert_candidate_runs(model)
     x, refusal = torch.randn(4, 16), sys.modules[type(model).__module__].Unverified
@@ -155,12 +213,12 @@ def test_the_shortcut_heeds_tracing_and_the_default_dtype(model):
 @pytest.mark.parametrize(
     ("reason", "args"),
     [
-        ("shape [5, 16]", (torch.randn(5, 16), 2.0)),
-        ("strides [1, 4]", (torch.randn(16, 4).t(), 2.0)),
+        ("a shape", (torch.randn(5, 16), 2.0)),
+        ("strides", (torch.randn(16, 4).t(), 2.0)),
         ("aligned", (torch.randn(65)[1:].view(4, 16), 2.0)),
-        ("is 3.0, not 2.0", (torch.randn(4, 16), 3.0)),
-        ("is a Tensor", (torch.randn(4, 16), torch.tensor(2.0))),
-        ("mask is a Tensor", (torch.randn(4, 16), 2.0, torch.randn(16))),
+        ("not the verified value", (torch.randn(4, 16), 3.0)),
+        ("not of type float", (torch.randn(4, 16), torch.tensor(2.0))),
+        ("argument mask", (torch.randn(4, 16), 2.0, torch.randn(16))),
         ("plain tensor", (torch.randn(4, 16).as_subclass(type("Marked", (torch.Tensor,), {})), 2.0)),
     ],
 )
@@ -176,7 +234,7 @@ def test_other_inputs_fall_back_and_the_verified_ones_do_not(model, reason, args
         ("eval mode", lambda model: model.linear.train()),
         ("floor", lambda model: setattr(model, "floor", 0.5)),
         ("hooks on linear", lambda model: model.linear.register_forward_hook(lambda *call: call[2] + 1)),
-        ("has changed", lambda model: setattr(model, "linear", nn.Tanh().eval())),
+        ("is a Tanh", lambda model: setattr(model, "linear", nn.Tanh().eval())),
     ],
 )
 def test_a_changed_model_falls_back(model, reason, change):
@@ -230,26 +288,10 @@ def test_inference_mode(fast):
     assert_candidate_runs(model)
 
 
-def test_in_a_compiled_parent(fast):
-    model = fast.ModelNew(16).eval()
-    parent = torch.compile(lambda x: model(x * 2 / 2, 2.0) * 1, backend="aot_eager")
-    assert_candidate_runs(model, parent)
-    model.load_state_dict(other_weights())
-    assert_candidate_runs(model, parent)
-    x = torch.randn(7, 16)
-    with pytest.warns(match="shape"):
-        torch.testing.assert_close(parent(x), reference(model, x, 2.0))
-
-
-def test_torch_export_gets_the_reference(model):
-    x = torch.randn(4, 16)
-    torch.testing.assert_close(torch.export.export(model, (x, 2.0)).module()(x, 2.0), reference(model, x, 2.0))
-
-
 @pytest.mark.parametrize(
     "options", [{}, {"pre_dispatch": True}, {"tracing_mode": "fake", "_allow_non_fake_inputs": True}]
 )
-def test_make_fx_gets_the_reference_before_and_after_a_shortcut(fast, options):
+def test_make_fx_misses_no_work(fast, options):
     model, (x, other) = fast.ModelNew(16).eval(), torch.randn(2, 4, 16)
 
     def assert_traces():
@@ -282,16 +324,6 @@ def test_the_users_process_is_left_as_it_was():
     before = state()
     model(x, 2.0)
     assert state() == before
-
-
-def test_weights_that_outlive_a_rebuild_are_caught(monkeypatch):
-    monkeypatch.setattr(torch, "kept_weights", {}, raising=False)
-    code = CANDIDATE.replace("packed[self]\n", "torch.kept_weights.setdefault(0, packed[self])\n")
-    model, x = imported(rendered(code)).ModelNew(16).eval(), torch.randn(4, 16)
-    assert_candidate_runs(model)
-    model.load_state_dict(other_weights())
-    with pytest.warns(match="disagrees"):
-        torch.testing.assert_close(model(x, 2.0), reference(model, x, 2.0))
 
 
 def test_nested_values_a_config_object_and_an_input_that_starts_off_alignment():
@@ -349,11 +381,13 @@ get_inputs = lambda: [Options()]
     code = source.replace("class Model", "class ModelNew").replace("reference", "candidate")
     inputs = [Value(name="inputs[0]", dtype="Options", literal="<Options object at 0x1>")]
     task = TASK.model_copy(update={"source": source})
-    fast = imported(rendered(code, task=task, preparation=PREPARATION.model_copy(update={"inputs": inputs})))
-    model, options = fast.ModelNew().eval(), fast.PROGRAM.task.Options()
+    fast = imported(
+        rendered(code, task=task, preparation=PREPARATION.model_copy(update={"inputs": inputs, "outputs": []}))
+    )
+    model, options = fast.ModelNew().eval(), fast.EXPORT.reference.task.Options()
     assert model(options) == "candidate"
     options.level = 2
-    with pytest.warns(match="Options"):
+    with pytest.warns(match="not the verified value"):
         assert model(options) == "reference"
 
 

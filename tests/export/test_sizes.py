@@ -64,23 +64,21 @@ def test_it_serves_exactly_the_verified_range():
     fast, model = strict()
     for batch in range(1, 11):
         for seq in [*range(1, 36), 6, 8, 6, 8]:
-            inputs = fast.PROGRAM.task.get_inputs(batch, seq)
+            inputs = fast.EXPORT.reference.task.get_inputs(batch, seq)
             if batch <= 8 and 2 <= seq <= 32 and seq % 2 == 0 and batch * seq <= 64:
                 torch.testing.assert_close(model(*inputs), inputs[0] * model.weight, check_stride=True)
             else:
-                with pytest.raises(
-                    fast.Unverified, match=r"outside the verified range .*seq from 2 to 32 in steps of 2"
-                ):
+                with pytest.raises(fast.Unverified, match=r"outside the verified range .*seq 2 to 32 in steps of 2"):
                     model(*inputs)
 
 
 def test_dimensions_must_agree_with_each_other_and_only_used_strides_count():
     fast, model = strict()
     for reason, inputs in {
-        r"inputs\[1\] has shape \[4\], not \[3\]": (torch.randn(12, 4), torch.randn(4), 7),
-        r"shape \[12, 1\], not \[12, 4\]": (torch.randn(12, 1), torch.randn(3), 7),
+        r"inputs\[1\] has a shape": (torch.randn(12, 4), torch.randn(4), 7),
+        r"inputs\[0\] has a shape": (torch.randn(12, 1), torch.randn(3), 7),
         "strides": (torch.randn(12, 8)[:, :4], torch.randn(3), 7),
-        "outside": (torch.randn(13, 4), torch.randn(3), 7),
+        "a shape": (torch.randn(13, 4), torch.randn(3), 7),
     }.items():
         with pytest.raises(fast.Unverified, match=reason):
             model(*inputs)
@@ -89,14 +87,14 @@ def test_dimensions_must_agree_with_each_other_and_only_used_strides_count():
 
 def test_with_neither_a_formula_nor_an_example_only_listed_sizes_are_served():
     fast, model = strict(SOURCE.replace("    return [", "    torch.rand(1).item()\n    return ["))
-    assert model(*fast.PROGRAM.task.get_inputs(1, 32)).shape == (32, 4)
-    with pytest.raises(fast.Unverified, match="no listed size"):
-        model(*fast.PROGRAM.task.get_inputs(1, 30))
+    assert model(*fast.EXPORT.reference.task.get_inputs(1, 32)).shape == (32, 4)
+    with pytest.raises(fast.Unverified, match="not listed"):
+        model(*fast.EXPORT.reference.task.get_inputs(1, 30))
 
 
 def test_a_run_in_another_dtype():
     fast, model = strict(dtype="bfloat16")
-    rows, half, length = fast.PROGRAM.task.get_inputs()
+    rows, half, length = fast.EXPORT.reference.task.get_inputs()
     with pytest.raises(fast.Unverified, match=r"weight is torch.float32, not torch.bfloat16"):
         model(rows, half, length)
     output = model.bfloat16()(rows.bfloat16(), half.bfloat16(), length)
@@ -109,7 +107,7 @@ def test_the_header_gives_the_range_each_size_the_memory_and_the_packages():
     verdict = correct().model_copy(update={"sizes": sizes, "extra_bytes": 3 << 20})
     task = Task(filename="rows.py", source="import einops.layers, os, near\n", helpers={"near.py": ""})
     run = run_of((CODE, verdict), task=task, preparation=known, dtype="bfloat16")
-    header = render_module(run, run.best, run.bench).partition("\n\n")[0]
+    header = render_module(run, run.best, run.bench, verdict).partition("\n\n")[0]
     for fact in [
         "batch 1 to 8, seq 2 to 32 in steps of 2, while their product is at most 64",
         "At batch=8 seq=2: 0.125 ms, 8.00x",
@@ -125,13 +123,13 @@ def test_the_header_gives_the_range_each_size_the_memory_and_the_packages():
 def test_an_attribute_that_differs_is_safe_at_an_unlisted_size_that_reads_it(is_patched):
     source = SOURCE.replace("        self.weight =", "        self.pad, self.index = 0.0, 0\n        self.weight =")
     fast, model = strict(source.replace("* self.weight", "* self.weight + (self.pad if len(rows) % 8 else 0)"))
-    model = fast.PROGRAM.task.Model().eval() if is_patched else model
+    model = fast.EXPORT.reference.task.Model().eval() if is_patched else model
     model.pad, model.index = 1.0, 3
     assert not is_patched or fast.patch(model, raise_on_fallback=True) == [""]
     with torch.inference_mode():
         for _ in range(3):
-            assert model(*fast.PROGRAM.task.get_inputs(3, 8)).shape == (24, 4)
-            with pytest.raises(fast.Unverified, match=r"pad is 1\.0, where the verified one is 0\.0"):
-                model(*fast.PROGRAM.task.get_inputs(3, 6))
+            assert model(*fast.EXPORT.reference.task.get_inputs(3, 8)).shape == (24, 4)
+            with pytest.raises(fast.Unverified, match=r"pad is not the verified one"):
+                model(*fast.EXPORT.reference.task.get_inputs(3, 6))
         model.pad = 0.0
-        assert model(*fast.PROGRAM.task.get_inputs(3, 6)).shape == (18, 4)
+        assert model(*fast.EXPORT.reference.task.get_inputs(3, 6)).shape == (18, 4)

@@ -1,9 +1,10 @@
 import contextlib
+import subprocess
+import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from exporting import CANDIDATE, CPU, PREPARATION, TASK, correct, run_of
+from exporting import ANY_SIZE, CANDIDATE, CPU, PACKS, SIZED, TASK, correct, run_of
 
 from kernelagent.errors import UsageError
 from kernelagent.export.writing import NothingToExport, export
@@ -13,6 +14,15 @@ from kernelagent.schema.verdict import Verdict
 
 OUTPUT = Path("fast.py")
 WRONG = Verdict(status="wrong", message="It differs.")
+USE = """
+import sys
+sys.modules["kernelagent"] = None
+import torch
+from Fast_one import ModelNew
+ModelNew.frozen = ModelNew.raise_on_fallback = True
+model, x = ModelNew(16).eval().requires_grad_(False), torch.randn(4, 16)
+torch.testing.assert_close(model(x, 2.0), torch.relu(model.linear(x) * 2))
+"""
 
 
 @pytest.fixture
@@ -50,21 +60,41 @@ def test_an_export_that_fails_its_check_replaces_nothing(lend):
     assert OUTPUT.read_text() == "old"
 
 
-@pytest.mark.parametrize("is_right", [True, False])
-def test_a_fallback_on_the_users_tensors_gets_its_true_cause(is_right):
-    def evaluate(task, source, seed, stock):
-        if source.endswith("raise_on_fallback = True\n"):
-            return Verdict(status="runtime_error", message="With the user's own weights it raises or crashes.")
-        return WRONG if source == CANDIDATE and not is_right else correct()
+def test_a_wheel_serves_with_no_compiler_and_frozen_weights_are_found_out_afresh(lend, tmp_path):
+    exported = export(run_of((PACKS, correct())), Path("dist/Fast_one"), format="wheel", open_evaluator=lend)
+    assert list(Path("dist").iterdir()) == [exported.path] and any("frozen=True" in x for x in exported.warnings)
+    install = [
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-index",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        "site",
+        exported.path,
+    ]
+    subprocess.run([sys.executable, *install], check=True)
+    variables = {"PATH": "/nonexistent", "PYTHONPATH": "site", "TORCH_EXTENSIONS_DIR": str(tmp_path / "empty")}
+    subprocess.run([sys.executable, "-c", USE], env=variables, check=True)
+    with pytest.raises(UsageError, match="--force"):
+        export(run_of((PACKS, correct())), Path("dist/Fast_one"), format="wheel", open_evaluator=never)
 
-    preparation = PREPARATION.model_copy(update={"user_weights": True})
-    judge = SimpleNamespace(machine=CPU, machine_for=lambda _: CPU, autotune=lambda _: preparation, evaluate=evaluate)
-    run, lend = run_of((CANDIDATE, correct())), lambda: contextlib.nullcontext(judge)
-    if is_right:
-        assert "own tensors the export runs the reference" in export(run, OUTPUT, open_evaluator=lend).warnings[0]
-    else:
-        with pytest.raises(NothingToExport, match=r"\(wrong\), so nothing was written. Try another --attempt"):
-            export(run, OUTPUT, open_evaluator=lend)
+
+@pytest.mark.parametrize("name", ["fast.py", "my-kernel", "class", "json", "torch", "."])
+def test_a_wheel_needs_a_name_that_can_be_imported(name):
+    with pytest.raises(UsageError, match="DIR/NAME"):
+        export(run_of((CANDIDATE, correct())), Path(name), format="wheel", open_evaluator=never)
+
+
+def test_a_kernel_that_is_wrong_at_one_length_is_not_exported(evaluator, lend):
+    task = TASK.model_copy(update={"source": SIZED["task"].source + 'SIZES = [{"rows": 2}, {"rows": 150}]\n'})
+    code = ANY_SIZE.replace("+ bias", "+ bias + (len(x) == 107)")
+    with pytest.raises(NothingToExport, match="rows=107"):
+        export(run_of((code, correct()), task=task), OUTPUT, open_evaluator=lend)
+    evaluator.release(task)
+    assert not OUTPUT.exists()
 
 
 def with_sizes(rows):
@@ -75,11 +105,11 @@ def with_sizes(rows):
 @pytest.mark.parametrize(("rows", "has_gaps"), [("batch * seq", False), ("batch + seq // 2", True)])
 def test_the_check_covers_the_range_and_warns_of_what_the_export_cannot_serve(evaluator, lend, rows, has_gaps):
     task = with_sizes(rows)
-    run = run_of((CANDIDATE.replace("self.scratch.copy_(weight @ x.t())", "weight @ x.t()"), correct()), task=task)
+    run = run_of((ANY_SIZE, correct()), task=task)
     exported = export(run, OUTPUT, open_evaluator=lend)
     evaluator.release(task)
     assert len(exported.verdict.sizes) == 2 and "# Serves: batch 1 to 3, seq 2 to 20." in OUTPUT.read_text()
-    assert any("runs the reference: inputs[0] has shape" in each for each in exported.warnings) == has_gaps
+    assert any("runs the reference" in each and "inputs[0]" in each for each in exported.warnings) == has_gaps
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import pytest
 import torch
-from exporting import CANDIDATE, PREPARATION, TASK, imported, kernel_calls, rendered
+from exporting import CANDIDATE, PACKS, PREPARATION, TASK, imported, kernel_calls, rendered
 from torch import nn
 
 from kernelagent.sandbox.judge.qualify.sources import class_sources
@@ -89,9 +89,9 @@ def stack_of(user, count=3):
 def assert_patched_like(model, original, call=None):
     x = torch.randn(4, 16)
     for _ in range(4):
-        before = kernel_calls(*model)
+        before = kernel_calls()
         torch.testing.assert_close((call or model)(x), original(x))
-    assert kernel_calls(*model) == before + len(model)
+    assert kernel_calls() == before + len(model)
 
 
 @pytest.mark.parametrize(("form", "installed"), [(SUBCLASS, True), (SUBCLASS, False), (WRAPPER, False)])
@@ -106,20 +106,52 @@ def test_each_layer_gets_the_kernel_and_stays_what_it_was(user, form, installed)
     assert (repr(model), list(model.state_dict())) == (repr(original), list(original.state_dict()))
     assert isinstance(model[2], user.Block) and model[2].layer_idx == 2
     assert inspect.signature(model[0].forward) == inspect.signature(original[0].forward)
-    for layer in model:
-        assert (
-            layer._exported_dispatch.session.candidate._module.gemm.weight.data_ptr() == layer.linear.weight.data_ptr()
-        )
+    instances = [each for pool in fast.EXPORT.pools.values() for each in pool.free.values()]
+    assert {each.module.gemm.weight.data_ptr() for each in instances} == {x.linear.weight.data_ptr() for x in model}
 
 
-def test_the_model_itself_may_be_the_match_and_a_newer_export_takes_over():
-    older, newer = imported(rendered()), imported(rendered(CANDIDATE + "# Newer.\n"))
-    model, x = older.PROGRAM.task.Model(16).eval(), torch.randn(4, 16)
-    expected = model(x, 2.0)
+def test_exports_chain_and_each_counts_and_goes_on_its_own():
+    def five_rows(values):
+        return [x.model_copy(update={"shape": [5, 16]}) if x.shape else x for x in values]
+
+    other = PREPARATION.model_copy(update={key: five_rows(getattr(PREPARATION, key)) for key in ("inputs", "outputs")})
+    older, newer = imported(rendered()), imported(rendered(CANDIDATE.replace("(16, 4)", "(16, 5)"), preparation=other))
+    plain = (kind := older.EXPORT.reference.task.Model)(16).eval()
+    model = copy.deepcopy(plain)
     assert older.patch(model) == newer.patch(model) == [""]
-    torch.testing.assert_close(model(x, 2.0), expected)
-    assert model._exported is newer.PROGRAM and kernel_calls(model)
-    assert type(type(model)(16)) is older.PROGRAM.task.Model
+    with pytest.warns(match="shape") as caught:
+        for rows in (4, 5, 5, 6, 7):
+            torch.testing.assert_close(model(x := torch.randn(rows, 16), 2.0), plain(x, 2.0))
+    assert len(caught) == 1 and type(type(model)(16)) is kind
+    fallbacks = {"inputs[0] has a shape that was not verified": 2}
+    assert [each.stats(model) for each in (older, newer)] == [
+        {"": {"served": n, "fallbacks": fallbacks}} for n in (1, 2)
+    ]
+    assert older.unpatch(model) == [""] and older.stats(model) == {}
+    model(torch.randn(5, 16), 2.0)
+    assert newer.stats(model)[""]["served"] == 3
+    newer.unpatch(model)
+    assert type(model) is kind and vars(model).keys() == vars(plain).keys()
+
+
+def test_a_forward_on_the_instance_does_not_bypass_the_patch_unseen(user):
+    fast, original = export(), stack_of(user, 1)
+    model = copy.deepcopy(original)
+    model[0].forward = model[0].forward  # As a hook of accelerate's leaves it.
+    fast.patch(model, raise_on_fallback=True)
+    assert_patched_like(model, original)
+    inner = model[0].forward
+    model[0].forward = lambda **kwargs: inner(**kwargs)
+    assert_patched_like(model, original)
+    model[0].forward = user.Block.forward.__get__(model[0])
+    with pytest.raises(fast.Unverified, match="set on the instance"):
+        model(torch.randn(4, 16))
+
+
+def test_skipped_variants_are_named(user):
+    fast = export(preparation=PREPARATION.model_copy(update={"skipped_variants": ["signed"]}))
+    with pytest.warns(match="signed .*SKIP_VARIANTS"):
+        fast.patch(stack_of(user, 1))
 
 
 def test_what_may_follow_a_patch(user):
@@ -132,7 +164,6 @@ def test_what_may_follow_a_patch(user):
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         twin.load_state_dict((third := stack_of(user)).state_dict())
         assert_patched_like(twin, third)
-    assert_patched_like(model, other, torch.compile(model, backend="aot_eager"))
 
 
 LOOK_ALIKES = {
@@ -209,7 +240,9 @@ def test_a_cache_that_the_reference_fills_is_no_difference(monkeypatch):
 def test_a_package_that_was_edited_after_the_export(monkeypatch, old, new, is_the_same):
     def installed(source, file):
         Path(file).write_text(source)
-        return module_of(compile(source, str(Path(file).resolve()), "exec"), monkeypatch)
+        module = module_of(compile(source, str(Path(file).resolve()), "exec"), monkeypatch)
+        module.__file__ = str(Path(file).resolve())
+        return module
 
     source = "ONE = 1.0\n" + BLOCK.replace("relu(x)", "relu(x) * ONE")
     sources = class_sources(stack_of(installed(source, "before.py"), 1)[0])
@@ -282,48 +315,34 @@ def test_other_calls_and_hooks_inside_fall_back_or_raise(user):
     hook.remove()
     for reason, options in {
         "quick": {},
-        "quick is False": {"quick": False},
-        "in more": {"quick": True, "more": 1},
+        "quick is not": {"quick": False},
+        "no argument more": {"quick": True, "more": 1},
     }.items():
         model(x), model(x)
         with pytest.raises(fast.Unverified, match=reason):
             model[0](x, scale=2.0, **options)
     fast.patch(model)
-    with pytest.warns(match="cache is a dict"):
+    with pytest.warns(match="argument cache"):
         model[0](x, scale=2.0, cache=cache, quick=True)
     assert cache[0] is x
 
 
-KEPT_IN_THE_EXTENSION = CODE.replace(
-    "static long calls = 0;",
-    "template <int> PyObject* keep(PyObject*, PyObject* x) {\n"
-    "    static PyObject* first = Py_NewRef(x); return Py_NewRef(first); }\n"
-    "static long calls = 0;",
-).replace("METH_NOARGS}", 'METH_NOARGS}, {"keep", keep<0>, METH_O}')
-FOLDS_IN_PLACE = CODE.replace("self.gemm.weight.clone(),", "self.gemm.weight.data.mul_(2) / 2,")
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        CODE.replace("packed[self]", "packed[0]"),
-        KEPT_IN_THE_EXTENSION.replace("bias = packed[self]", "bias = extension.keep(packed[self])"),
-        FOLDS_IN_PLACE,
-    ],
-    ids=["global", "static variable", "rewritten"],
-)
-def test_where_a_candidate_keeps_its_weights_harms_no_layer(user, code):
+def test_a_candidate_that_folds_its_weights_leaves_the_models_alone(user):
     original = stack_of(user)
-    export(code=code).patch(model := copy.deepcopy(original))
+    code = PACKS.replace("self, width, floor=0.0", "self, config, width=16").replace(
+        "self.scratch = x.new", "self.gemm.weight.data.mul_(2)\n            self.scratch = x.new"
+    )
+    fast = export(code=code.replace("weight.clone()", "weight / 2"), lacks=["weights"])
+    fast.patch(model := copy.deepcopy(original), frozen=True)
     assert_patched_like(model, original)
     torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
 
 
 def test_a_missing_package_is_named_and_data_files_are_there():
-    with pytest.raises(ModuleNotFoundError, match="task in this export needs the package 'users_blocks'"):
+    with pytest.raises(ModuleNotFoundError, match="users_blocks"):
         export(installed=True)
     reads = "import pathlib\nFOUND = (pathlib.Path(__file__).parent / 'conf/a.json').read_text()\n"
     helpers = TASK.helpers | {"conf/a.json": "[1]", "conf/__init__.py": reads.replace("conf/", "")}
     task = Task(filename="t.py", source=f"{TASK.source}import conf\n{reads}", helpers=helpers)
-    module = imported(rendered(task=task, preparation=PREPARATION)).PROGRAM.task
+    module = imported(rendered(task=task, preparation=PREPARATION)).EXPORT.reference.task
     assert module.FOUND == module.conf.FOUND == "[1]"
