@@ -96,7 +96,7 @@ def test_sizes_that_the_reference_cannot_take_are_left_out(evaluator):
 
 SLOW_COMPILER = """
 graphs = []
-def backend(graph, examples):
+def backend(graph, examples, options=None):
     graphs.append(graph)
     if len(graphs) > 9 or any(isinstance(each, torch.SymInt) for each in examples):
         os._exit(1)

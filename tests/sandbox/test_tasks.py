@@ -149,7 +149,10 @@ def test_unfit_tasks_are_refused_with_the_reason(evaluator, broken, mentions):
 
 
 def test_eager_goes_on_when_torch_compile_fails(environment):
-    top = "def refuse(*_, **__): raise RuntimeError('no backend')\ntorch.compile = refuse"
+    top = (
+        "def refuse(*_, **__): raise RuntimeError('no backend')\n"
+        "torch.compile = __import__('functools').partial(torch.compile, backend=refuse)"
+    )
     with LocalEvaluator("cpu", JudgeSettings()) as evaluator:
         uncompilable = task("return F.leaky_relu(x, 0.125)", top=top)
         assert evaluator.prepare(uncompilable).notes == ["torch.compile is left out: RuntimeError: no backend."]

@@ -60,5 +60,6 @@ def briefly(error: Exception) -> str:
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):
         return NO_ROOM
+    error = getattr(error, "inner_exception", error)  # torch.compile wraps the compiler's own.
     lines = [line for line in explain(error).splitlines() if line.strip()]
     return next((line for line in lines if line.startswith(type(error).__name__)), lines[-1])[:300]
