@@ -42,7 +42,7 @@ class Causes:
             if ignored := diagnosis.ignored_weights(reference, self.inputs, kept, self.rerun):
                 return (
                     f"It ignores {', '.join(ignored[:6])}. Weights are loaded after __init__ and are not at their "
-                    "initial values, so read or pack them in forward."
+                    "initial values, so read them in forward."
                 )
         return self._of_scales(seed) or imprecise
 
