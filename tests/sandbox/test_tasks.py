@@ -1,7 +1,7 @@
 """Tasks as people write them, and tasks on which no verdict could be trusted."""
 
 import pytest
-from trials import LEAKY, assert_verdict, judge, task
+from trials import assert_verdict, judge, task
 
 from kernelagent.errors import TaskError, UsageError
 from kernelagent.sandbox.devices.local import LocalEvaluator
@@ -158,9 +158,6 @@ def test_eager_goes_on_when_torch_compile_fails(environment):
         assert evaluator.prepare(uncompilable).notes == ["torch.compile is left out: RuntimeError: no backend."]
         verdict = judge(evaluator, uncompilable, "return leaky(x)")
         assert (verdict.speedup.compile, verdict.timing.baseline) == (None, "eager")
-        verdict = judge(evaluator, LEAKY, "return leaky(x)")
-        assert verdict.speedup.compile > 0
-        assert verdict.timing.speedup == getattr(verdict.speedup, verdict.timing.baseline)
 
 
 @pytest.mark.parametrize(("first_line", "encoding"), [("", "utf-8-sig"), ("# -*- coding: latin-1 -*-\n", "latin-1")])

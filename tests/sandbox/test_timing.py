@@ -71,7 +71,7 @@ def test_the_slow_baselines_come_only_when_asked_for():
         assert trace.baseline == "max-autotune" and trace.kernels and not handle.is_alive
         verdict = judge(evaluator, LEAKY, "return leaky(x)")
     assert preparation.best_baseline in verdict.timing.baselines_ms and verdict.graph_ms is None
-    assert verdict.timing.speedup == verdict.speedup.best <= min(verdict.speedup.eager, verdict.speedup.compile)
+    assert 0 < verdict.timing.speedup == verdict.speedup.best <= min(verdict.speedup.eager, verdict.speedup.compile)
 
 
 def test_other_strides_pay_for_a_copy(either):
