@@ -12,7 +12,7 @@ demo: .venv/.installed
 	$(BIN)/kernelagent demo
 
 test: $(FOR_PYTEST)
-	$(PYTEST) -m 'not gpu' -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not gpu' -n 3 --dist loadfile --no-loadscope-reorder
 
 # The workers build side by side, and take turns on the device through its lease. A judge would take the unleased
 # tests for another program, so those come after the others.

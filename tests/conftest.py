@@ -26,6 +26,7 @@ def environment(tmp_path_factory):
             if name.startswith(("OPENAI_", "KERNELAGENT_")) and not name.startswith("KERNELAGENT_TEST_"):
                 patch.delenv(name)
         patch.setenv("KERNELAGENT_CACHE", str(cache))
+        patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Spares a compiled probe for each vector extension.
         if not list_gpus():
             # No test asserts a time, so test processes need not queue for the CPU. A GPU's lease they all share.
             patch.setenv("KERNELAGENT_LOCKS", str(base))

@@ -96,3 +96,5 @@ def assert_verdict(verdict, status, mentions=""):
 
 
 LEAKY = task("return F.leaky_relu(x, 0.125)")
+SCALAR_INDUCTOR = "import torch._inductor.config\ntorch._inductor.config.cpp.vec_isa_ok = False"
+"""For a task's `top`. Inductor otherwise compiles a probe for each of the CPU's vector extensions, in every task."""

@@ -1,7 +1,7 @@
 """Each property of a drop-in is found by experiment, and lacking one is no refusal."""
 
 import pytest
-from trials import LEAKY, assert_verdict, candidate, judge, task
+from trials import LEAKY, SCALAR_INDUCTOR, assert_verdict, candidate, judge, task
 
 from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.evaluator import new_seed
@@ -54,9 +54,10 @@ def test_each_input_has_to_show_its_nan(evaluator):
 
 
 def test_frozen_weights_allow_packing_and_give_the_baselines_freezing():
+    linear = task("return F.leaky_relu(self.fc(x), 0.125)", "torch.randn(16, 48)", INIT, top=SCALAR_INDUCTOR)
     with LocalEvaluator("cpu", JudgeSettings(frozen_weights=True)) as evaluator:
-        assert set(evaluator.prepare(LINEAR).baselines_ms) == {"eager", "compile", "frozen"}
-        verdict = judge(evaluator, LINEAR, CASES["keeps a copy"][0], init=INIT)
+        assert set(evaluator.prepare(linear).baselines_ms) == {"eager", "compile", "frozen"}
+        verdict = judge(evaluator, linear, CASES["keeps a copy"][0], init=INIT)
     assert (verdict.drop_in, verdict.lacks) == (True, ["weights"]) and "no drop-in" not in verdict.message
 
 

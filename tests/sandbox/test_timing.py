@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from trials import LEAKY, assert_verdict, candidate, judge, task
+from trials import LEAKY, SCALAR_INDUCTOR, assert_verdict, candidate, judge, task
 
 from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.evaluator import Rival, new_seed
@@ -61,15 +61,16 @@ def test_the_lease_is_not_given_up_during_a_measurement():
 
 
 def test_the_slow_baselines_come_only_when_asked_for():
+    leaky = task("return F.leaky_relu(x, 0.125)", top=SCALAR_INDUCTOR)
     with LocalEvaluator("cpu", JudgeSettings(baseline="best")) as evaluator:
-        assert set(evaluator.prepare(LEAKY).baselines_ms) == {"eager", "compile"}
-        assert not evaluator.autotune(LEAKY, wait=False).autotuned
-        preparation = evaluator.autotune(LEAKY)
+        assert set(evaluator.prepare(leaky).baselines_ms) == {"eager", "compile"}
+        assert not evaluator.autotune(leaky, wait=False).autotuned
+        preparation = evaluator.autotune(leaky)
         assert preparation.autotuned and set(preparation.baselines_ms) == {"eager", "compile", "max-autotune"}
-        handle = evaluator._judge(LEAKY)
+        verdict = judge(evaluator, leaky, "return leaky(x)")
+        handle = evaluator._judge(leaky)
         trace = handle.trace("max-autotune", {})
         assert trace.baseline == "max-autotune" and trace.kernels and not handle.is_alive
-        verdict = judge(evaluator, LEAKY, "return leaky(x)")
     assert preparation.best_baseline in verdict.timing.baselines_ms and verdict.graph_ms is None
     assert 0 < verdict.timing.speedup == verdict.speedup.best <= min(verdict.speedup.eager, verdict.speedup.compile)
 
