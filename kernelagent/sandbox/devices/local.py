@@ -143,7 +143,9 @@ class LocalEvaluator:
         quick, every_size = options.get("quick", False), options.get("every_size", False)
         order = Judge(seed=seed, quick=quick, every_size=every_size, rival=rival.verdict if rival else None)
         ruling = self._rule(judge, [builds, *rivals], order, on_stage)
-        if ruling.doubtful or ruling.verdict.status == "harness_error":
+        retried: set[bool] = set()  # A doubt and a fault of ours each get a second try.
+        while (ruling.doubtful or ruling.verdict.status == "harness_error") and ruling.doubtful not in retried:
+            retried.add(ruling.doubtful)
             order.seed += not ruling.doubtful  # The draw itself may have taken the judge down.
             if ruling.verdict.status != "rejected":  # The rival may have taken the room.
                 order.rival, rivals = None, []
