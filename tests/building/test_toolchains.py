@@ -4,12 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from kernelagent.errors import MachineError
 from kernelagent.sandbox import toolchain
+from kernelagent.sandbox.build import environment
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.loading import load
 from kernelagent.sandbox.build.request import BuildRequest
@@ -158,3 +161,15 @@ def test_compute_sanitizer_comes_from_the_path_or_else_from_a_wheel_that_has_all
     assert toolchain.find_toolchain().sanitizer is None
     for folder in ("wheel/compute-sanitizer", "system"):
         assert script(f"{folder}/compute-sanitizer", "") == toolchain.find_toolchain().sanitizer
+
+
+def test_a_compiler_with_its_own_sysroot_finds_debians_pyconfig(tmp_path, monkeypatch):
+    (tmp_path / "include/some-linux-gnu").mkdir(parents=True)
+    (tmp_path / "include/some-linux-gnu/pyconfig.h").write_text("int found;")
+    changes = {"python_include": tmp_path / "include/python3", "cxx": tmp_path / "conda/g++"}
+    tools = toolchain.find_toolchain().model_copy(update=changes)
+    monkeypatch.setitem(sysconfig.get_config_vars(), "MULTIARCH", "some-linux-gnu")
+    with mock.patch.dict(os.environ):
+        environment.enter(tools, None)
+        text = subprocess.check_output(["g++", "-E", "-xc++", "-"], input=b"#include <some-linux-gnu/pyconfig.h>")
+    assert b"int found;" in text

@@ -1,6 +1,7 @@
 """The environment of a confined compiler, the same for both build paths."""
 
 import os
+import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,8 @@ def enter(toolchain: Toolchain, capability: str | None) -> None:
         # What load_inline picks for one GPU. So `wgmma` needs the candidate's own -gencode, as it would for a user.
         TORCH_CUDA_ARCH_LIST=f"{capability or '7.5'}+PTX",
     )
+    if multiarch := _multiarch(toolchain):
+        os.environ["CPLUS_INCLUDE_PATH"] = _joined(multiarch)
     if toolchain.cuda_home is None:
         return
     # conda's toolkit has its headers and libraries only under targets/.
@@ -25,10 +28,22 @@ def enter(toolchain: Toolchain, capability: str | None) -> None:
     libraries = [toolchain.cuda_home / "lib64", *(other / "lib" for other in others)]
     os.environ.update(
         # Searched after the toolkit, so the wheels only fill its gaps.
-        CPLUS_INCLUDE_PATH=_joined([other / "include" for other in others]),
+        CPLUS_INCLUDE_PATH=_joined([*(other / "include" for other in others), *multiarch]),
         LIBRARY_PATH=_joined([_unversioned(libraries), toolchain.cuda_home / "lib64" / "stubs"]),
         LD_RUN_PATH=_joined([folder for folder in libraries if folder.is_dir()]),
     )
+
+
+def _multiarch(toolchain: Toolchain) -> list[Path]:
+    """Debian's pyconfig.h includes <x86_64-linux-gnu/...>, which only the system's own compiler finds."""
+    name, python = sysconfig.get_config_var("MULTIARCH"), toolchain.python_include
+    if not (name and python and (python.parent / name).is_dir()) or str(toolchain.cxx).startswith("/usr/bin/"):
+        return []
+    link = Path("multiarch", name).absolute()
+    link.parent.mkdir(exist_ok=True)
+    if not link.is_symlink():
+        link.symlink_to(python.parent / name)
+    return [link.parent]
 
 
 def _unversioned(folders: list[Path]) -> Path:
