@@ -36,6 +36,7 @@ class CheckOptions(TypedDict, total=False):
     device: str
     precision: Precision
     mode: Mode
+    backward: bool
     dtype: Dtype | None
     baseline: Level
     frozen_weights: bool
@@ -59,6 +60,7 @@ class OptimizeOptions(CheckOptions, total=False):
     hint: str | Sequence[str]
     start_from: File | Sequence[File]
     templates: File | None
+    language: Literal["cuda", "triton", "any"] | None
     attempts: int | None
     variants: int | None
     max_cost: float | None

@@ -37,6 +37,9 @@ class Author:
 class Steering:
     hint: Annotated[list[str] | None, Option(metavar="TEXT", help="Advice, put in every prompt. May repeat.")] = None
     templates: Annotated[File, Option(metavar="DIR", help="Your own prompt templates.")] = None
+    language: Annotated[
+        Literal["cuda", "triton", "any"] | None, Option(help="What kernels are asked for on a GPU.  [default: cuda]")
+    ] = None
 
 
 class StartFrom:
@@ -73,7 +76,10 @@ class Judging(Baseline):
         Literal["strict", "reduced"],
         Option(help="strict: as accurate as the reference. reduced: TF32, fp16 and bf16 arithmetic is allowed inside."),
     ] = "strict"
-    mode: Annotated[Literal["eval", "train"], Option(help="The module's mode. Forward only, under no_grad.")] = "eval"
+    mode: Annotated[Literal["eval", "train"], Option(help="The module's mode in a forward pass.")] = "eval"
+    backward: Annotated[
+        bool, Option("--backward", help="Check and time a forward and a backward pass, in train mode.")
+    ] = False
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None, Option(help="Cast the model and its floating inputs to it.")
     ] = None

@@ -19,7 +19,9 @@ class JudgeSettings(BaseModel):
     precision: Precision = "strict"
     """`strict`: as accurate as the reference. `reduced`: TF32, float16 and bfloat16 arithmetic is allowed inside."""
     mode: Mode = "eval"
-    """The module's mode. Forward only, under `no_grad`."""
+    """The module's mode."""
+    backward: bool = False
+    """The step is a forward and a backward pass, in train mode. Otherwise it is a forward pass under `no_grad`."""
     baseline: Level = "both"
     """`both` leaves out the baselines that take minutes to compile, and `eager` all that are compiled."""
     frozen_weights: bool = False
