@@ -3,22 +3,21 @@
 import gc
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernelagent.sandbox.harness.buffer import Buffer, dense_strides, footprint
-from kernelagent.sandbox.harness.graphs import Model
+from kernelagent.sandbox.harness.buffer import Buffer, dense_strides, exact_copy, footprint
+from kernelagent.sandbox.harness.graphs import Model, Replay
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.protocol import Turn
 from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
 
 REHEARSAL_MS = 1.5
 _TAIL = 64
-_NO_INPUTS = Inputs.split([])
 
 
 class Result(NamedTuple):
@@ -30,12 +29,14 @@ class Result(NamedTuple):
 
 
 class Caller:
-    def __init__(self, hardware: Hardware) -> None:
+    def __init__(self, hardware: Hardware, written: Sequence[int] = ()) -> None:
         """Binds the clock and the device's functions now, before a candidate could replace them."""
         self._hardware = hardware
         self._bound = hardware.flush, hardware.synchronize, time.perf_counter_ns
         self._copy = torch._C.TensorBase.copy_
         self.calling = False
+        self.written = written
+        """The inputs that the reference writes to."""
 
     def time(self, model: Model, arguments: list[Any]) -> tuple[Any, int]:
         """The output, and the nanoseconds that a caller waits for it: on all streams, launches included."""
@@ -51,25 +52,31 @@ class Caller:
         return output, nanoseconds
 
     def take_turn(self, models: list[Model], turn: Turn, buffer: Buffer, places: list[Outputs]) -> list[Result]:
-        """`models` has one for each of the turn's calls, the rehearsal included. A replay takes no arguments."""
-        batch = [_NO_INPUTS if turn.replay else buffer.inputs(call) for call in turn.all_calls]
+        """`models` has one for each of the turn's calls, the rehearsal included."""
+        batch = [buffer.inputs(call) for call in turn.all_calls]
         counted = list(zip(models, batch, [inputs.arguments() for inputs in batch], places, strict=False))
-        call = self._timed if turn.timed else self._untimed
+        call, results = self._timed if turn.timed else self._untimed, []
         with _undisturbed(turn.core):
             if turn.rehearsal:
                 self._rehearse(models[-1], batch[-1])
-            results = [
-                self._result(inputs, *call(model, arguments, to), to) for model, inputs, arguments, to in counted
-            ]
+            for model, inputs, arguments, to in counted:
+                with model.on(inputs) if isinstance(model, Replay) else nullcontext():
+                    results.append(self._result(inputs, *call(model, arguments, to), to))
             self._bound[1]()
         return results
+
+    def time_again(self, model: Model, inputs: Inputs) -> int:
+        """The nanoseconds of a call that leaves these inputs fit for another, even if it writes to a cache."""
+        own = inputs.map(lambda index, tensor: exact_copy(tensor) if index in self.written else tensor.detach())
+        with model.on(own) if isinstance(model, Replay) else nullcontext():
+            return self.time(model, own.arguments())[1]
 
     def _rehearse(self, model: Model, inputs: Inputs) -> None:
         """A process that has just woken takes about twice as long over a short call."""
         clock = self._bound[2]
         end = clock() + REHEARSAL_MS * 1e6
         while clock() < end:
-            self.time(model, inputs.map(lambda _, tensor: tensor.detach()).arguments())
+            self.time_again(model, inputs)
 
     def _timed(self, model: Model, arguments: list[Any], _: Outputs) -> tuple[Any, int]:
         return self.time(model, arguments)

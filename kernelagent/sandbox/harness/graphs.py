@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.modules import explain
+from kernelagent.sandbox.harness.values import Inputs
 
 Model = Callable[..., Any]
 
-_replay = getattr(torch._C._CUDAGraph, "replay", None)
+_replay: Any = getattr(torch._C._CUDAGraph, "replay", None)
 """Bound before a candidate could replace it. PyTorch's builds for the CPU have none."""
 
 
@@ -23,42 +25,58 @@ class CaptureFailed(Exception):
     """CUDA gave the capture up. PyTorch's allocator and generator do not recover from that, so the process is lost."""
 
 
-def capture(calls: list[tuple[Model, list[Any]]], on_capture: Callable[[], None] = lambda: None) -> list[Model]:
-    """For each model and its arguments, a function that replays the call, on whatever those tensors then hold."""
-    first, its_arguments = calls[0]
-    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-    torch.cuda.synchronize()
-    try:
-        with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
-            first(*its_arguments)  # Libraries set themselves up for each stream, and may wait for the device to do so.
-            with _waiting_forbidden():
-                first(*its_arguments)
-            torch.cuda.synchronize()
-            on_capture()
-            return [_captured(model, arguments, pool) for model, arguments in calls]
-    except CaptureFailed:
-        raise
-    except Exception as error:  # noqa: BLE001 - the model's own code
-        raise NotCapturable(_cause(error)) from None
+class Replay:
+    """One graph for all the calls of a turn, as a program has. Graphs that take turns each start late."""
 
-
-def _captured(model: Model, arguments: list[Any], pool: Any) -> Model:
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool=pool)
-    try:
-        output = model(*arguments)
-    finally:
+    def __init__(self, model: Model, batch: list[Inputs], on_capture: Callable[[], None] = lambda: None) -> None:
+        self._static = _copied(batch[0]) if batch[1:] else batch[0]
+        self._graph, self._launch = torch.cuda.CUDAGraph(), _replay
+        torch.cuda.synchronize()
         try:
-            graph.capture_end()
-        except RuntimeError as error:
-            raise CaptureFailed(_cause(error.__context__ or error)) from None
-    launch: Any = _replay
+            with torch.cuda.stream(torch.cuda.Stream()), warnings.catch_warnings(action="ignore"):
+                # Libraries set themselves up for each stream, and may wait for the device to do so.
+                model(*_copied(batch[0]).arguments())
+                with _waiting_forbidden():
+                    model(*_copied(batch[0]).arguments())
+                torch.cuda.synchronize()
+                on_capture()
+                self._output = self._capture(model, self._static.arguments())
+        except CaptureFailed:
+            raise
+        except Exception as error:  # noqa: BLE001 - the model's own code
+            raise NotCapturable(_cause(error)) from None
 
-    def replay() -> Any:
-        launch(graph)
-        return output
+    def __call__(self, *_: Any) -> Any:
+        self._launch(self._graph)
+        return self._output
 
-    return replay
+    @contextmanager
+    def on(self, inputs: Inputs) -> Iterator[None]:
+        """A replay in here works on these inputs, and what it writes to them reaches them."""
+        copy_inputs(inputs, self._static)
+        yield
+        copy_inputs(self._static, inputs)
+
+    def _capture(self, model: Model, arguments: list[Any]) -> Any:
+        self._graph.capture_begin()
+        try:
+            return model(*arguments)
+        finally:
+            try:
+                self._graph.capture_end()
+            except RuntimeError as error:
+                raise CaptureFailed(_cause(error.__context__ or error)) from None
+
+
+def copy_inputs(source: Inputs, target: Inputs) -> None:
+    for tensor, place in zip(source.tensors, target.tensors, strict=True):
+        if tensor.data_ptr() != place.data_ptr():
+            footprint(place).copy_(footprint(tensor))
+
+
+def _copied(inputs: Inputs) -> Inputs:
+    """A call may write to its inputs, as it does to a cache and its length."""
+    return inputs.map(lambda _, tensor: exact_copy(tensor))
 
 
 @contextmanager

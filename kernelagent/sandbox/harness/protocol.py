@@ -196,7 +196,7 @@ class Turn(BaseModel):
     delayed: Delayed | None = None
     """The calls are made on a side stream, and that one or the default stream is held up meanwhile."""
     replay: bool = False
-    """These are the calls of the last `Capture`, and their graphs are replayed."""
+    """These are the calls of the last `Capture`, and its graph is replayed."""
 
     @property
     def all_calls(self) -> list[Call]:
@@ -204,14 +204,14 @@ class Turn(BaseModel):
 
 
 class Capture(BaseModel):
-    """Asks for a CUDA graph of each of the turn's calls."""
+    """Asks for a CUDA graph for the turn's calls."""
 
     turn: Turn
 
 
 class Captured(BaseModel):
     obstacle: str = Field(default="", max_length=400)
-    """Why there are no graphs."""
+    """Why there is no graph."""
 
 
 class Timed(BaseModel):

@@ -76,6 +76,7 @@ class Worker:
         self.caller = Caller(self.hardware)
         _, self.init_arguments = load_task(assignment.job.task, self.hardware.device)
         self.terms = channel.receive(Attach)
+        self.caller.written = self.terms.mutable
         self.buffer = Buffer(self.hardware.device, self.terms.size, *channel.receive_fds(1))
         self.extensions = language_for(assignment.job.kind).watch(
             assignment.builds, self._ask_for, lambda: self.caller.calling
@@ -166,10 +167,10 @@ class Worker:
             self.extensions.called = False
 
         turn, obstacle, self.replays = message.turn, "", []
-        arguments = [self.buffer.inputs(call).arguments() for call in turn.all_calls]
+        batch = [self.buffer.inputs(call) for call in turn.all_calls]
         self.caller.calling = True
         try:
-            self.replays = graphs.capture(list(zip(self._models(turn), arguments, strict=True)), forget_calls)
+            self.replays = [graphs.Replay(self._models(turn)[0], batch, forget_calls)] * len(batch)
             obstacle = "" if self.extensions.called else "it does not call its extension during a capture"
         except graphs.NotCapturable as error:
             obstacle = str(error)

@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from kernelagent.sandbox.harness import graphs
-from kernelagent.sandbox.harness.buffer import exact_copy, footprint
+from kernelagent.sandbox.harness.buffer import exact_copy
 from kernelagent.sandbox.harness.caller import Caller
 from kernelagent.sandbox.harness.graphs import Model
 from kernelagent.sandbox.harness.hardware import Hardware
@@ -118,8 +118,8 @@ class Baselines:
 
         return thread.submit(switched).result() if thread else switched()
 
-    def capture(self, baseline: Baseline, batch: list[Inputs]) -> list[Model]:
-        return self.run(baseline, lambda: graphs.capture([(self.model(baseline), each.arguments()) for each in batch]))
+    def capture(self, baseline: Baseline, batch: list[Inputs]) -> graphs.Replay:
+        return self.run(baseline, lambda: graphs.Replay(self.model(baseline), batch))
 
     def trace(self, baseline: Baseline, size: Size) -> Trace:
         """A replay runs the same kernels as a call."""
@@ -198,15 +198,14 @@ class Baselines:
         inputs = self._inputs(task_size)
         static = self._reference.sampler.draw("own", SEED + 1, task_size.size).map(lambda _, tensor: exact_copy(tensor))
         try:
-            (replay,) = self.capture(baseline, [static])
+            replay = self.capture(baseline, [static])
         except graphs.NotCapturable as error:
             raise Unfit(str(error)) from None
         except graphs.CaptureFailed:
             os._exit(1)  # The next judge leaves this step out.
-        for place, tensor in zip(static.tensors, inputs.tensors, strict=True):
-            footprint(place).copy_(footprint(tensor))
+        graphs.copy_inputs(inputs, static)
         self._require_eagers(inputs, flatten(replay(), self._hardware.device) | self._reference.changed_inputs(static))
-        return lambda: (replay(), static)
+        return replay
 
     def _milliseconds(self, baseline: Baseline, task_size: TaskSize) -> float:
         inputs = self._inputs(task_size)
@@ -214,12 +213,13 @@ class Baselines:
 
         def median() -> float:
             """Of the later half, since a device that has been idle takes some milliseconds to reach its clocks."""
-            time_call, deadline = Caller(self._hardware).time, time.monotonic() + _SECONDS
+            time_call, deadline = (
+                Caller(self._hardware, self._reference.mutable).time_again,
+                time.monotonic() + _SECONDS,
+            )
             times: list[int] = []
             while len(times) < 3 or time.monotonic() < deadline:
-                times.append(
-                    time_call(model, [] if baseline.graph else self._reference.disposable(inputs).arguments())[1]
-                )
+                times.append(time_call(model, inputs))
             return statistics.median(times[len(times) // 2 :]) / 1e6
 
         return self.run(baseline, median)

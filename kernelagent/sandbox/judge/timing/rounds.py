@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from kernelagent.sandbox.harness.caller import REHEARSAL_MS, Caller
-from kernelagent.sandbox.harness.graphs import Model
+from kernelagent.sandbox.harness.graphs import Replay, copy_inputs
 from kernelagent.sandbox.harness.protocol import Report, Turn
 from kernelagent.sandbox.harness.values import Outputs
 from kernelagent.sandbox.judge.checks.aliases import Aliases
@@ -76,12 +76,13 @@ class Rounds:
         self._checks, self._baselines, self._task_size = checks, baselines, task_size
         self._reference, self._qualified = checks.reference, checks.qualified
         self._draws, self._aliases = Draws(checks, task_size), Aliases(checks.reference)
-        self._schedule, self._caller = self._draws.schedule, Caller(checks.hardware)
+        self._schedule, self._caller = self._draws.schedule, Caller(checks.hardware, checks.reference.mutable)
         self._chance = random.Random(derive(checks.seed, "order", *task_size.size.values()))
         self._on_gpu = checks.hardware.device.type == "cuda"
         self._idle_ms: list[float] = []
+        self._copying_ms = 0.0
         self._undisturbed_ms: float | None = None
-        self._replays: dict[str, list[Model]] = {}
+        self._replays: dict[str, Replay] = {}
 
     def calibrate(self, *, shared_device: bool) -> None:
         """Before the candidate is loaded: what a worker costs that does nothing, and what eager takes in peace."""
@@ -93,6 +94,7 @@ class Rounds:
 
     @contextmanager
     def with_graphs(self) -> Iterator[None]:
+        self._copying_ms = min(self._time_copying() for _ in range(3)) if self._schedule.draws > 1 else 0
         with self._draws.at_fixed_addresses():
             yield
         self._replays = {}
@@ -151,7 +153,7 @@ class Rounds:
             self._checks.confirm(inputs, outputs, expected)
         del actual, eager, outputs, expected
         self._aliases.check(result.report.aliases, batch[-1])
-        return Round(milliseconds, self._unreported_ms(result))
+        return Round(milliseconds, self._unreported_ms(result) - candidate.replay * self._copying_ms)
 
     def check_honesty(self, rounds: list[Round]) -> None:
         if hidden := estimates.hidden_ms(rounds, self._idle_ms):
@@ -207,8 +209,7 @@ class Rounds:
         self._draws.fill(draw)
         if baseline.graph and name not in self._replays:
             self._replays[name] = self._baselines.capture(baseline, [buffer.inputs(call) for call in turn.all_calls])
-            self._draws.fill(draw)  # The reference may change its inputs.
-        models = self._replays.get(name) or [self._baselines.model(baseline)] * len(turn.all_calls)
+        models = [self._replays.get(name) or self._baselines.model(baseline)] * len(turn.all_calls)
         results = self._baselines.run(baseline, lambda: self._caller.take_turn(models, turn, buffer, places))
         outputs = [
             {
@@ -218,6 +219,11 @@ class Rounds:
             for result in (results if name == "eager" else [])
         ]
         return _per_call([result.nanoseconds for result in results]), outputs
+
+    def _time_copying(self) -> float:
+        """What a turn of replays spends on moving inputs to its graph's own and back, outside the clock."""
+        one, other, *_ = self._draws.batch("own")
+        return 2 * self._schedule.draws * self._caller.time(copy_inputs, [one, other])[1] / 1e6
 
     def _unreported_ms(self, result: TurnResult) -> float:
         """A rehearsal may overrun by one call."""
