@@ -1,9 +1,11 @@
 """Starts a run or a batch, or takes one up again. What can be refused is, before a folder is made or a token spent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from kernelagent import __version__
 from kernelagent.agent.authors import Authors, open_authors
@@ -40,7 +42,10 @@ def optimize(path: Path, options: Options, observer: Observer) -> Run:
     return store.run
 
 
-def optimize_batch(found: Sequence[Found], options: Options, observer: Observer) -> Batch:
+def optimize_batch(
+    found: Sequence[Found], options: Options, observer: Observer, files: Mapping[str, str | BaseModel] | None = None
+) -> Batch:
+    """`files` go into the batch's folder, by name, before it counts as one."""
     with _beginning(options, observer, batch=[each.name for each in found]) as (authors, evaluator):
         with _guarded(authors, evaluator, observer):
             manifest = Manifest(
@@ -54,7 +59,7 @@ def optimize_batch(found: Sequence[Found], options: Options, observer: Observer)
                 dry_run=options.dry_run,
                 tasks=entries_for(found),
             )
-        with create_batch(options.run_dir or new_folder("batch"), manifest, found) as store:
+        with create_batch(options.run_dir or new_folder("batch"), manifest, found, files) as store:
             link_into_runs(store.batch.folder, observer.note)
             _search(BatchJob(store, options, observer), authors, evaluator, options)
     return store.batch

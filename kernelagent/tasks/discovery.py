@@ -25,6 +25,8 @@ class Found(BaseModel):
     task: Task | None = None
     error: str | None = None
     """Why there is no `task`."""
+    time_ms: float | None = None
+    """What a whole workload spends in its calls under the best baseline. Such tasks share one budget of replies."""
 
 
 def find_tasks(places: Sequence[Path], include: Sequence[str] = (), exclude: Sequence[str] = ()) -> list[Found]:

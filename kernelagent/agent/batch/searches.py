@@ -1,6 +1,7 @@
 """Runs the searches of a batch's tasks side by side."""
 
 import itertools
+from collections.abc import Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 
@@ -46,15 +47,17 @@ class Searches:
         self._failures = itertools.count(1)
         self._ending = False
 
-    def run(self, entries: list[Entry], evaluator: Evaluator) -> None:
+    def run(self, rounds: Iterable[list[Entry]], evaluator: Evaluator) -> None:
+        """The tasks of one round have all had their turn before the next round is looked at."""
         with sharing(evaluator, self._threads(evaluator)) as (turns, pool):
             try:
-                pending = {pool.submit(self._take, entry, turns) for entry in entries}
-                while pending:
-                    done, pending = wait(pending, CLOCK_SECONDS, FIRST_EXCEPTION)
-                    self._store.save(seconds=self._spending.seconds)
-                    for future in done:
-                        future.result()
+                for entries in rounds:
+                    pending = {pool.submit(self._take, entry, turns) for entry in entries}
+                    while pending:
+                        done, pending = wait(pending, CLOCK_SECONDS, FIRST_EXCEPTION)
+                        self._store.save(seconds=self._spending.seconds)
+                        for future in done:
+                            future.result()
             except KernelAgentError:
                 self._collect_replies(turns, pool)
                 raise
@@ -109,11 +112,14 @@ class Searches:
     def _work_on(self, entry: Entry, turns: Turns) -> None:
         task, observer = read_source(self._batch, entry), TaskObserver(entry.name, self._observer)
         share = Share(turns, task, pinned=True, before_preparing=lambda: self._require_budget(entry))
+        manifest = self._batch.manifest
+        if manifest.shares_replies and len(manifest.tasks) <= turns.evaluator.capacity:
+            turns.join(task)  # It keeps its judge for the next round.
         with share, ExitStack() as stack:
             bench = prepare(share, task, observer)
             store = self._open(entry, task, bench, stack)
             llm = Metered(self._authors.llm_for(entry.name), self._spending)
-            while not self._batch.manifest.dry_run:
+            while manifest.is_searched(entry):
                 adopt_bench(store, bench, observer)
                 with suppress(Moved):
                     return search(store, llm, share, observer, self._spending.deadline)
@@ -123,8 +129,8 @@ class Searches:
         manifest, folder = self._batch.manifest, run_folder(self._batch, entry)
         if has_run(self._batch, entry):
             store = stack.enter_context(open_run(folder))
-            budget, steering = manifest.limits.per_task, steering_for(manifest.steering, store.run.header)
+            budget, steering = manifest.budget_of(entry), steering_for(manifest.steering, store.run.header)
             store.save_header(budget=budget, steering=steering, endpoint=manifest.endpoint, stop=None)
             return store
-        header = new_header(task, manifest.settings, manifest.endpoint, manifest.limits.per_task, manifest.steering)
+        header = new_header(task, manifest.settings, manifest.endpoint, manifest.budget_of(entry), manifest.steering)
         return stack.enter_context(create_run(folder, header, task, bench))

@@ -25,7 +25,7 @@ def describe(screen: Screen, batch: Batch) -> None:
     }
     if not manifest.dry_run:
         facts["Replies"] = endpoint.label if endpoint else "from files"
-        facts["Budget"] = words.limits(manifest.limits)
+        facts["Budget"] = words.limits(manifest)
     screen.facts(facts | figures.steering_facts(manifest.steering))
 
 

@@ -1,5 +1,6 @@
 """A batch as data."""
 
+import math
 import re
 from pathlib import Path
 from typing import Literal
@@ -42,6 +43,10 @@ class Entry(BaseModel):
     error: str | None = None
     refused: bool = False
     """The error lies in the task, not in the endpoint or the machine."""
+    time_ms: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """What a whole workload spends in its calls under the best baseline."""
+    attempts: int = Field(default=0, ge=0)
+    """The replies that it has been allotted so far, if the tasks share them."""
 
     @field_validator("name")
     @classmethod
@@ -64,6 +69,23 @@ class Manifest(Terms):
     stop: BatchStop | None = None
     """None: it is under way, or was cut short."""
     tasks: list[Entry] = Field(min_length=1)
+
+    @property
+    def shares_replies(self) -> bool:
+        """Then `limits.attempts` is the total for all tasks."""
+        return any(entry.time_ms is not None for entry in self.tasks)
+
+    def is_searched(self, entry: Entry) -> bool:
+        """If not, it is at most qualified."""
+        return not self.dry_run and (entry.attempts > 0 or not self.shares_replies)
+
+    def budget_of(self, entry: Entry) -> Budget:
+        """Variants come with the shared replies, or the first round's code would get them all."""
+        budget = self.limits.per_task
+        if not self.shares_replies:
+            return budget
+        variants = math.ceil(budget.variants * min(1, entry.attempts * len(self.tasks) / budget.attempts))
+        return budget.model_copy(update={"attempts": max(1, entry.attempts), "variants": variants})
 
 
 class Batch(BaseModel):

@@ -91,7 +91,7 @@ def task_result(batch: Batch, entry: Entry) -> TaskResult:
     shares = operator_shares(profile) if profile else {}
     return TaskResult(
         task=entry.name,
-        state=failure if entry.error else "qualified" if batch.manifest.dry_run else _state(run),
+        state=failure if entry.error else _state(run) if batch.manifest.is_searched(entry) else "qualified",
         best=result.best,
         error=entry.error,
         run=run.folder,

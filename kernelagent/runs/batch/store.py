@@ -3,8 +3,10 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from kernelagent.runs.batch.record import Batch, Entry, Manifest
 from kernelagent.runs.folder import Folder
@@ -13,7 +15,7 @@ from kernelagent.runs.store import RUN
 from kernelagent.schema.task import Task
 from kernelagent.tasks.discovery import Found
 
-BATCH = Layout("batch", Manifest, written_first={"sources"})
+BATCH = Layout("batch", Manifest, written_first={"sources", "workload.json", ".workload.json.draft"})
 
 
 def is_batch(path: Path) -> bool:
@@ -77,13 +79,15 @@ class BatchStore:
 
 def entries_for(found: Sequence[Found]) -> list[Entry]:
     return [
-        Entry(number=number, name=each.name, error=each.error, refused=each.task is None)
+        Entry(number=number, name=each.name, error=each.error, refused=each.task is None, time_ms=each.time_ms)
         for number, each in enumerate(found, 1)
     ]
 
 
 @contextlib.contextmanager
-def create_batch(path: Path, manifest: Manifest, found: Sequence[Found]) -> Iterator[BatchStore]:
+def create_batch(
+    path: Path, manifest: Manifest, found: Sequence[Found], files: Mapping[str, str | BaseModel] | None = None
+) -> Iterator[BatchStore]:
     """Every task is copied in now, so that the batch can be moved and resumed before it has reached them all."""
     with BATCH.claimed(path) as folder:
         for entry, each in zip(manifest.tasks, found, strict=True):
@@ -91,6 +95,8 @@ def create_batch(path: Path, manifest: Manifest, found: Sequence[Found]) -> Iter
                 folder.write(_source(entry), each.task)
             else:
                 folder.remove(_source(entry))  # One that a kill left behind.
+        for name, content in (files or {}).items():
+            folder.write(name, content)
         folder.write(BATCH.header, manifest)  # Last, because it is what makes the folder a batch.
         yield BatchStore(Batch(folder=path, manifest=manifest))
 

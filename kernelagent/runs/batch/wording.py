@@ -3,7 +3,7 @@
 from collections import Counter
 
 from kernelagent.runs import wording
-from kernelagent.runs.batch.record import Limits
+from kernelagent.runs.batch.record import Manifest
 from kernelagent.runs.batch.result import Summary, TaskResult
 from kernelagent.runs.batch.scores import THRESHOLDS, Score, Speeds
 from kernelagent.runs.exchange import Usage
@@ -29,10 +29,14 @@ METHOD = (
 )
 
 
-def limits(limits: Limits) -> str:
+def limits(manifest: Manifest) -> str:
+    limits = manifest.limits
     cost = f"${limits.max_cost:g}" if limits.max_cost else "no cost limit"
     time = f"{limits.max_minutes:g} minutes" if limits.max_minutes else "no time limit"
-    return f"each task {wording.budget(limits.per_task)}; in total {cost}, {time}"
+    attempts, _, others = wording.budget(limits.per_task).partition(", ")
+    if manifest.shares_replies:
+        return f"each task {others}; in total {attempts}, {cost}, {time}"
+    return f"each task {attempts}, {others}; in total {cost}, {time}"
 
 
 def state(task: TaskResult) -> str:
