@@ -24,16 +24,19 @@ CPU_RATES = Rates(bytes_per_second=2e10, flops={"float32": 1e11}, call_ms=0, cac
 TASK = Task(filename="task.py", source="class Model: ...\n")
 
 
-def operator(name, ms, arguments="float32[64, 64]", calls=1, flops=0, bytes=10**9):
-    return Operator(name=name, arguments=arguments, calls=calls, ms=ms, flops=flops, bytes=bytes)
+def operator(name, ms, shapes=([64, 64],), calls=1, flops=0, bytes=10**9):
+    arguments = ", ".join(f"float32{shape}" for shape in shapes)
+    return Operator(name=name, arguments=arguments, shapes=shapes, calls=calls, ms=ms, flops=flops, bytes=bytes)
 
 
 def convolution(channels, per_group):
-    return operator("convolution", 1, f"float32[8, {channels}, 64, 64], float32[64, {per_group}, 3, 3]", flops=10**10)
+    return operator("convolution", 1, ([8, channels, 64, 64], [64, per_group, 3, 3]), flops=10**10)
 
 
-MATMUL = operator("addmm", 3, "float32[512], float32[1024, 4096], float32[4096, 512]", flops=15 * 10**10)
+MATMUL = operator("addmm", 3, ([512], [1024, 4096], [4096, 512]), flops=15 * 10**10)
 RELU = operator("relu", 1)
+GEMV = operator("mm", 3, flops=10**9)
+ATTENTION = operator("_scaled_dot_product_cudnn_attention", 1)
 
 
 def profile(*operators, memory_ms=0.1, compute_ms=0.49, rates=RATES):

@@ -3,8 +3,8 @@
 from kernelagent.prompts.brief import Goal
 from kernelagent.prompts.traits import Traits
 
-_SURE = "Go for the surest large gain, and get it right the first time."
-_BOLD = "Other attempts take the safe route. Go for the floor."
+_FLOOR = "Go for the floor."
+_OTHER = "Other attempts write the heavy kernels themselves."
 _LESS = (
     "Other attempts compute what `Model` does, step by step. Look first for a rewrite that removes arithmetic or a "
     "large intermediate altogether. If there is none,"
@@ -13,58 +13,82 @@ _UNLESS = "If algebra removes the heavy operator, do that instead."
 
 _FIRST = {
     "matmul": (
-        f"{_SURE} Run the large matmuls through PyTorch in the fastest form that the precision allows, "
-        f"and fuse all that lies between them into as few kernels as you can. {_UNLESS}",
-        f"{_BOLD} Leave no pass around the matmuls that could be avoided: drive cuBLASLt yourself, with its epilogue "
-        "and a tuned choice of algorithm, and read no byte of the weights twice where they are the limit. Fuse "
-        "layers that are too small for a library into a kernel of your own.",
+        f"{_FLOOR} Run the large matmuls in the fastest form that the precision allows, and leave no pass around them "
+        f"that an epilogue, cuBLASLt's or your own, could absorb. {_UNLESS}",
         f"{_LESS} cut the cost of the products themselves, as far as the error bound safely allows.",
+        "Other attempts call a library for the products. Write them yourself, on tensor cores if the precision allows, "
+        "with the conversion of the operands and all that follows fused in.",
+    ),
+    "layers": (
+        f"{_FLOOR} Write the matmuls yourself, at the full rate of the tensor cores, with all that lies between them "
+        f"in their epilogues, and as few kernels as the dependencies allow. {_UNLESS}",
+        f"{_OTHER} Take the libraries at their best: cuBLASLt with its epilogues and a tuned choice of algorithm, "
+        "independent matmuls side by side, and one kernel of yours for all that lies between two of their calls.",
+        "Other attempts write all the matmuls or none. Write just those whose epilogue saves the most, or that fill "
+        "the GPU worst, and fuse across a boundary that others would leave: two products in one kernel, or attention "
+        "with its neighbours.",
+    ),
+    "few_rows": (
+        f"{_FLOOR} Write a kernel for each matmul, with the weights loaded straight into registers and all the small "
+        "steps folded in, and keep the memory busy from one kernel to the next.",
+        f"{_FLOOR} Other attempts load weights into registers. Give each kernel one block on each multiprocessor, "
+        "which streams its even share through a ring of asynchronous copies in under half of the shared memory, so "
+        "that the next kernel fills its own ring meanwhile.",
+        "Other attempts launch a kernel for each matmul. Remove boundaries: merge steps that need no exchange across "
+        "the grid, or run one persistent kernel whose loads of weights run ahead across its barriers.",
+    ),
+    "experts": (
+        f"{_FLOOR} Route on the device, and write two persistent grouped matmuls with the gather, the activation and "
+        "the routing weights fused in.",
+        f"{_FLOOR} Other attempts use large persistent blocks. Use small tiles, with several blocks on each "
+        "multiprocessor, so that uneven experts balance themselves.",
+        "Other attempts run the two matmuls apart. Let a block carry a slice of an expert's hidden layer through both, "
+        "and make the routing as short as it can be.",
     ),
     "convolution": (
-        f"{_SURE} Leave large convolutions to cuDNN, in the layout and type in which it is fastest, and do all that "
-        f"follows each in one pass of your own. {_UNLESS}",
-        f"{_BOLD} Write the convolution yourself, on tensor cores if the precision allows, with the conversion of its "
+        f"{_FLOOR} Write the convolution yourself, on tensor cores if the precision allows, with the conversion of its "
         "input and all that follows fused in, so that no full-size intermediate reaches memory. In a deep network, "
-        "do that for the layers that are furthest from their limit.",
+        f"do that for the layers that are furthest from their limit. {_UNLESS}",
         f"{_LESS} recast the convolution into a shape that the hardware likes better: as a matmul, or with phases, "
         "taps or neighbouring pixels stacked as channels.",
+        f"{_OTHER} Leave large convolutions to cuDNN, in the layout and type in which it is fastest, and do all that "
+        "follows each in one pass of your own.",
     ),
     "few_channels": (
-        f"{_SURE} With so few channels, that is a direct convolution of your own with all that follows fused in, "
-        f"unless its FLOPs would take too long at the float32 rate. {_UNLESS}",
-        f"{_BOLD} Fuse as many layers as fit on the chip into one kernel, and put its products on tensor cores if "
-        "float32 arithmetic would be the limit, with taps and channels together as the summed axis.",
+        f"{_FLOOR} Fuse as many layers as fit on the chip into one kernel, and put its products on tensor cores if "
+        f"float32 arithmetic would be the limit, with taps and channels together as the summed axis. {_UNLESS}",
+        "Other attempts use tensor cores. Write a direct convolution with all that follows fused in, and with as many "
+        "outputs for each thread as the registers hold.",
         f"{_LESS} try the libraries at their best: channels padded or taps stacked as channels, and one fused pass "
         "after each layer.",
     ),
     "attention": (
-        f"{_SURE} Use PyTorch's fused attention where it applies, run the other matmuls in the fastest form that the "
-        "precision allows, and fuse all that lies between them.",
-        f"{_BOLD} Write the attention kernel yourself, on tensor cores, reading and writing the very forms that its "
+        f"{_FLOOR} Write the attention kernel yourself, on tensor cores, reading and writing the very forms that its "
         "neighbours use.",
+        f"{_OTHER} Use PyTorch's fused attention where it applies, run the other matmuls in the fastest form that the "
+        "precision allows, and fuse all that lies between them.",
         f"{_LESS} remove every copy, transpose and separate pointwise pass around the products.",
     ),
     "recurrent": (
-        f"{_SURE} Batch all that does not depend on the last step, fuse each step, and take the host out of the loop.",
-        f"{_BOLD} Run the whole sequence in one persistent kernel that keeps its weights on the chip.",
+        f"{_FLOOR} Run the whole sequence in one persistent kernel that keeps its weights on the chip.",
+        "Other attempts run one kernel. Batch all that does not depend on the last step, and fuse each step.",
         f"{_LESS} overlap the layers and directions, which need not wait for each other's last step.",
     ),
     "memory": (
-        f"{_SURE} Fuse everything into as few passes as you can, ideally one, with wide and coalesced accesses.",
-        f"{_BOLD} Read each byte exactly once, and keep as many loads in flight as the registers allow: much work for "
+        f"{_FLOOR} Read each byte exactly once, and keep as many loads in flight as the registers allow: much work for "
         "each thread, the next tile loaded while this one is used, and streaming stores (`__stcs`).",
         f"{_LESS} divide the work in another way than the obvious one: small independent pieces, a warp to each, with "
         "no barriers and full occupancy.",
     ),
     "cpu": (
-        f"{_SURE} Leave large products to PyTorch, and fuse the rest into one parallel, vectorised pass. {_UNLESS}",
-        f"{_BOLD} Work in blocks that stay in the cache through all the steps, with explicit vector code inside.",
+        f"{_FLOOR} Work in blocks that stay in the cache through all the steps, with explicit vector code inside.",
+        f"{_OTHER} Leave large products to PyTorch, and fuse the rest into one parallel, vectorised pass. {_UNLESS}",
         f"{_LESS} change the layout or the order of the loops, so that every inner loop is long and contiguous.",
     ),
 }
 _IMPROVE = (
-    "Go for the surest saving: find the part that is furthest, in time, from what its own bytes and FLOPs need at "
-    "the best rates that the precision allows, and fix that.",
+    "Find the kernels that are furthest, in time, from what their own bytes and FLOPs need at the best rates that the "
+    "precision allows, and fix all of those.",
     "Other attempts polish this design. Change its structure: fuse across the boundary where the most bytes go "
     "through memory, even if that replaces a library call with code of your own. If it is one pass already, divide "
     "the work among threads in another way.",
@@ -98,6 +122,12 @@ def _choices(goal: Goal, traits: Traits) -> tuple[str, ...]:
         return _REPAIR if goal == "repair" else _IMPROVE
     if not traits.gpu:
         return _FIRST["cpu"]
+    if traits.experts:
+        return _FIRST["experts"]
+    if traits.lead in ("matmul", "attention") and traits.few_rows and not traits.many_rows:
+        return _FIRST["few_rows"]
+    if traits.layers:
+        return _FIRST["layers"]
     if traits.lead == "convolution" and traits.few_channels:
         return _FIRST["few_channels"]
     return _FIRST.get(traits.lead, _FIRST["memory"])

@@ -14,11 +14,17 @@ def notes_for(traits: Traits) -> list[str]:
 
 def _on_a_gpu(traits: Traits) -> dict[str, float]:
     """A heavy operator's main note counts double: it holds what a model is least likely to think of."""
-    matmul, convolution = traits.share("matmul", "attention"), traits.share("convolution")
-    attention = traits.share("attention")
+    convolution = traits.share("convolution")
+    # The notes on few rows and on experts say all that those need of matmuls and attention.
+    matmul = traits.share("matmul", "attention") * (traits.many_rows and not traits.experts)
+    attention = traits.share("attention") * traits.many_rows
     tensor_cores = traits.capability >= (8,) and not traits.double
-    own_products = max(convolution * traits.half_convolutions, attention) * tensor_cores
+    own_products = max(convolution * traits.half_convolutions, attention, traits.layers, traits.experts) * tensor_cores
+    block = traits.layers or traits.experts or (traits.few_rows and traits.lead in ("matmul", "attention"))
     return {
+        "experts": 3 * traits.experts,
+        "few_rows": 2 * traits.share("matmul") * traits.few_rows,
+        "layers": 2 * traits.layers,
         "split": 2 * matmul * traits.split,
         "convolution": 2 * convolution,
         "transposed": 1.5 * convolution * traits.transposed,
@@ -30,9 +36,10 @@ def _on_a_gpu(traits: Traits) -> dict[str, float]:
         "matmul": matmul * (not traits.double),
         "half": 0.5 * (traits.half or (not traits.exact and matmul + convolution > 0)),
         "launches": 0.5 * (traits.launch_bound or traits.lead == "recurrent"),
-        "memory": max(traits.share("pointwise"), 0.3),
-        "reductions": max(2 * traits.share("reduction"), 0.15 * ("reduction" in traits.shares)),
-        "rewrites": 0.25 * (matmul + convolution > 0 or traits.share("pooling") > 0),
+        "dependent_launch": 0.45 * (traits.capability >= (9,) and (block or traits.launch_bound)),
+        "memory": max(traits.share("pointwise"), 0.3) * (not block),
+        "reductions": max(2 * traits.share("reduction"), 0.15 * ("reduction" in traits.shares)) * (not block),
+        "rewrites": 0.25 * (traits.share("matmul", "attention", "convolution", "pooling") > 0 and not traits.half),
         "mma": min(own_products, 0.2),
         "generation": 0.1,
     }

@@ -19,34 +19,6 @@ SECTIONS = ("rules", "example", "task", "device", "profile", "notes", "hints", "
 """Each is a template in templates/sections, and a variable of the user's templates. Up to `hints`, they stay the same
 through a run, so that a server can cache them."""
 
-_VARIANTS = {
-    "signed": {"signed", "signed_large", "signed_small", "ramp"},
-    "up to 100 times larger": {"large", "signed_large"},
-    "up to 100 times smaller": {"signed_small"},
-    "with outliers": {"outliers"},
-    "all negative": {"negative"},
-    "with a mean 100 times the spread": {"large_mean", "negative_mean"},
-    "with rows or tensors of zeros": {"zero_rows", "zeros"},
-    "with many equal values": {"ties"},
-    "with any values in a float mask, weight or target": {"unstructured"},
-    "masked with -inf, at a row's start too": {"minus_inf"},
-    "with any mask, empty rows included": {"masks"},
-    "with indices that repeat, and segments that stay empty": {"repeats"},
-    "with whichever of 0, -1, -100, the ends of the range and its own constants `Model` takes as integers": {
-        "special_integers"
-    },
-}
-_IDIOMS = {
-    "take a variance around the mean (two passes over registers, or sums shifted by the row's first value), "
-    "never as E[x²] - E[x]²": {"large_mean", "negative_mean"},
-    "start a maximum or minimum at infinity": {"negative", "large_mean"},
-    "keep every epsilon and clamp": {"zero_rows", "zeros", "masks"},
-    "where a running maximum is still -inf, subtract 0": {"minus_inf"},
-    "let the lower index win a tie (only `topk` and an unstable sort are free)": {"ties"},
-    "accumulate where indices meet": {"repeats"},
-    "wrap a negative index and skip an ignored label as PyTorch does": {"special_integers"},
-}
-
 
 class Detail(NamedTuple):
     """How much goes into a prompt: counts of items, and from `imported` on, lengths in characters."""
@@ -86,8 +58,6 @@ def _of_the_task(brief: Brief, detail: Detail) -> dict[str, object]:
         "language": language_for(brief.machine.kind),
         "notes": notes_for(traits)[: detail.notes],
         "imported": _imported(brief, detail.imported),
-        "variants": [words for words, names in _VARIANTS.items() if names & set(preparation.variants)],
-        "idioms": [words for words, names in _IDIOMS.items() if names & set(preparation.variants)],
         "smallest": by_time[0] if by_time else None,
         "slowest": by_time[-1] if by_time else None,
     }

@@ -1,6 +1,5 @@
 """What kind of work a task is, going by its profile. Notes and directions are chosen by this alone."""
 
-import json
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ _FAMILIES = {
     "attention": r"attention|transformer",
     "recurrent": r"rnn|lstm|^gru|_gru",
     "convolution": r"convolution|^conv(_?transpose)?\dd$",
-    "matmul": r"^_?(add|b|badd|addb)?mm($|_)|^(add)?mv$|^(dot|linear|matmul|einsum)$",
+    "matmul": r"^_?(add|b|badd|addb)?mm($|_)|_mm$|^(add)?mv$|^(dot|linear|matmul|einsum)$",
     "scan": r"cum(sum|prod|max|min)",
     "pooling": r"pool",
     "reduction": r"norm|softmax|loss|entropy|^(sum|mean|prod|var|std|var_mean|logsumexp|(a|arg)?m(ax|in))$",
@@ -25,6 +24,8 @@ _LEAD = 0.1
 _LAUNCH_MS = 0.005
 _FEW_CHANNELS = 8
 _LARGE_MATMUL_FLOPS = 5e8
+_FEW_ROWS = 20
+"""FLOPs for each byte of a matmul. In a half type that is about its number of rows."""
 
 
 @dataclass
@@ -44,6 +45,11 @@ class Traits:
     """It asks for float32's accuracy or more."""
     split: bool
     """Three products on tensor cores are the fastest way to its matmuls."""
+    few_rows: bool
+    """At some size, its matmuls do little more than read their weights."""
+    many_rows: bool
+    """At some size, they do more."""
+    experts: bool
     few_channels: bool
     transposed: bool
     launch_bound: bool
@@ -56,6 +62,11 @@ class Traits:
         """The family of heavy operators that takes the most time, or else `memory`."""
         family = max(_HEAVY, key=self.share)
         return family if self.share(family) >= _LEAD else "memory"
+
+    @property
+    def layers(self) -> bool:
+        """Matmuls that the baseline has on tensor cores already, as in a block of a real model."""
+        return self.half and self.many_rows and not self.experts and self.share("matmul") >= _LEAD
 
     @property
     def half_convolutions(self) -> bool:
@@ -71,6 +82,7 @@ def traits_of(brief: Brief) -> Traits:
     half = dtype in ("float16", "bfloat16")
     exact = brief.settings.precision == "strict" and not half
     capability = tuple(map(int, re.findall(r"\d{1,4}", brief.machine.capability or ""))) or (0,)
+    few_rows = [_has_few_rows(profile) for profile in profiles]
     return Traits(
         gpu=gpu,
         capability=capability,
@@ -84,6 +96,9 @@ def traits_of(brief: Brief) -> Traits:
         and dtype == "float32"
         and capability >= (8,)
         and (not profiles or any(map(_splitting_pays, profiles))),
+        few_rows=any(few_rows),
+        many_rows=not (few_rows and all(few_rows)),
+        experts="expert" in code.lower() and "topk(" in code,
         few_channels=any(_has_few_channels(profile) for profile in profiles),
         transposed=bool(re.search(r"conv_?transpose", code, re.IGNORECASE)),
         launch_bound=gpu and any(_LAUNCH_MS * profile.calls > profile.floor.ms / 4 for profile in profiles),
@@ -121,8 +136,13 @@ def _family_of(operator: Operator) -> str:
 
 def _channels(convolution: Operator) -> tuple[int, int] | None:
     """The second extent of its input and of its weight."""
-    shapes = [json.loads(shape) for shape in re.findall(r"\[[1-9]\d{0,18}(?:, [1-9]\d{0,18})+]", convolution.arguments)]
+    shapes = [shape for shape in convolution.shapes if len(shape) > 1]
     return (shapes[0][1], shapes[1][1]) if len(shapes) > 1 else None
+
+
+def _has_few_rows(profile: Profile) -> bool:
+    matmuls = [each for each in profile.operators if _family(each.name) == "matmul"]
+    return 0 < sum(each.flops for each in matmuls) < _FEW_ROWS * sum(each.bytes for each in matmuls)
 
 
 def _has_few_channels(profile: Profile) -> bool:
@@ -155,7 +175,7 @@ def _splitting_pays(profile: Profile) -> bool:
     flops = profile.rates.flops
     return flops.get("half", 0) > 4 * flops.get("float32", 0) and any(
         _family(each.name) in ("matmul", "attention")
-        and "float16" not in each.arguments
+        and each.dtype not in ("float16", "bfloat16")
         and each.flops >= _LARGE_MATMUL_FLOPS * each.calls
         for each in profile.operators
     )

@@ -38,6 +38,10 @@ class Operator(BaseModel):
     """Such as `addmm`."""
     arguments: str
     """Such as `float32[128, 512], float32[512, 64]`."""
+    shapes: list[list[int]] = []
+    """Of its first four tensors."""
+    dtype: str = ""
+    """In which its products are computed."""
     calls: int
     ms: float
     """On the device, for all its calls, as are `flops` and `bytes`."""

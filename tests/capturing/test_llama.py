@@ -54,7 +54,9 @@ def test_attention_is_captured_with_its_config_and_the_functions_that_it_calls(e
     assert task["SIZES"] == [{"batch": 1, "seq": 8}, {"batch": 3, "seq": 24}]
     attention = task["Model"](*task["get_init_inputs"]())
     assert attention(*task["get_inputs"](batch=2, seq=11))[0].shape == (2, 11, 128)
-    names = {each.name.rpartition(".")[2] for each in class_sources(attention)}
-    assert names >= {"LlamaAttention", "apply_rotary_pos_emb", "rotate_half"}
+    sources = class_sources(attention, lambda: attention(*task["get_inputs"]()))
+    names = {each.name.rpartition(".")[2] for each in sources}
+    assert names >= {"LlamaAttention", "apply_rotary_pos_emb", "rotate_half", "sdpa_attention_forward"}, names
+    assert "eager_attention_forward" not in names
     with pytest.raises(kernelagent.KernelAgentError, match="use_cache=False"):
         kernelagent.capture(model, "model.layers.1", {"input_ids": examples[0], "use_cache": True})

@@ -1,6 +1,8 @@
 import pytest
 from sample_briefs import (
+    ATTENTION,
     CPU,
+    GEMV,
     GPU,
     MATMUL,
     RATES,
@@ -66,7 +68,10 @@ def test_a_real_profile_reaches_the_prompt_and_chooses_the_notes(evaluator):
     facts = {"settings": JudgeSettings(), "machine": evaluator.machine, "earlier": [], "parent": None}
     made = Brief(task=real, preparation=preparation, **facts)
     assert traits_of(made).shares.keys() == {"matmul", "reduction"}
-    assert not missing(text(made), "`addmm` on float32[512], float32[256, 512]", "The floor is", "with outliers")
+    assert not missing(
+        text(made), "`addmm` on float32[512], float32[256, 512]", "The floor is", "a few outliers", "before squaring"
+    )
+    assert [512, 512] in preparation.profile.operators[0].shapes + preparation.profile.operators[1].shapes
 
 
 def test_a_cpu_hears_nothing_of_gpus():
@@ -79,6 +84,7 @@ def test_a_cpu_hears_nothing_of_gpus():
 
 TURING, ADA = (GPU.model_copy(update={"capability": capability}) for capability in ("7.5", "8.9"))
 CONSUMER = RATES.model_copy(update={"flops": {"float32": 6e13, "half": 1.6e14}})
+EXPERTS = Task(filename="task.py", source="self.experts(x, logits.topk(2))")
 TRANSPOSED = Task(filename="task.py", source="self.up = nn.ConvTranspose3d(8, 8, 3)")
 
 
@@ -87,10 +93,13 @@ TRANSPOSED = Task(filename="task.py", source="self.up = nn.ConvTranspose3d(8, 8,
     [
         (brief(MATMUL, RELU), "split", "matmul rewrites", "convolution attention launches half"),
         (brief(MATMUL, settings={"precision": "reduced"}), "matmul", "half", "split"),
-        (brief(MATMUL, dtype="bfloat16"), "matmul", "half", "split"),
+        (brief(MATMUL, dtype="bfloat16"), "layers", "matmul half", "split few_rows rewrites"),
+        (brief(GEMV, ATTENTION, dtype="bfloat16"), "few_rows", "dependent_launch", "layers matmul attention"),
+        (brief(GEMV, machine=ADA, dtype="bfloat16"), "few_rows", "half", "dependent_launch"),
+        (brief(MATMUL, task=EXPERTS, dtype="bfloat16"), "experts", "dependent_launch", "layers matmul"),
         (brief(MATMUL, machine=TURING), "matmul", "", "split mma"),
         (brief(machine=ADA, known={"profile": profile(MATMUL, rates=CONSUMER)}), "matmul", "", "split"),
-        (brief(operator("mm", 1, calls=40, flops=10**9)), "matmul", "launches", "split"),
+        (brief(operator("mm", 1, calls=40, flops=10**9, bytes=10**7)), "matmul", "launches", "split"),
         (brief(convolution(64, 64), RELU), "convolution", "mma memory", "direct depthwise transposed"),
         (brief(convolution(64, 64), task=TRANSPOSED), "convolution", "transposed", "direct"),
         (brief(convolution(1, 1)), "direct", "convolution", "depthwise"),
@@ -141,8 +150,8 @@ def test_the_convolution_recipe_allows_tf32_only_where_the_rules_do(uses_tf32):
 
 
 def test_only_the_variants_that_are_checked_are_named():
-    prompt = text(brief(RELU, known={"variants": ["own", "large"]}))
-    assert "and others (up to 100 times larger)." in prompt
+    prompt = text(brief(RELU, known={"advice": {"its own": "", "zeros": "Mind 0 / 0.", "zero rows": "Mind 0 / 0."}}))
+    assert "inputs: its own; zeros; zero rows. Use stable formulas. Mind 0 / 0. Each single" in prompt
 
 
 def test_a_range_of_sizes():

@@ -45,6 +45,8 @@ torch::Tensor split_rows(torch::Tensor x) {
         (const float4*)x.data_ptr(), (__nv_bfloat16*)parts.data_ptr(), x.size(1));
     return parts;
 }
+__global__ void early_kernel(const float* x) { let_next_start(), prefetch_l2(x, 16), wait_for_previous(); }
+void early(torch::Tensor x) { launch_early(early_kernel, 1, 1, 0, x.data_ptr<float>()); }
 #include <cuda_fp16.h>
 __global__ void tile_kernel(const __half* left, const __half* right, float* out) {
     __shared__ __align__(16) __half A[16][24], Bt[16][24];

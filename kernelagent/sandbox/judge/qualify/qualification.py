@@ -58,6 +58,7 @@ class Qualification:
         self._try_variants(self.reference.run(self._inputs()))
         self._choose_truth()
         admission.admit_inputs(VARIANTS)
+        self.facts.advice = {VARIANTS[name].description: VARIANTS[name].advice for name in self.facts.variants}
         if self.reference.sizes:
             Survey(self.reference, self.qualified, self.steps, self.hardware.memory_bytes).run(cautious=cautious)
         self.reference.forget_float64()
@@ -201,7 +202,7 @@ class Qualification:
         return outputs
 
     def _find_sources(self) -> None:
-        self.facts.sources = class_sources(self.reference.model)
+        self.facts.sources = class_sources(self.reference.model, partial(self.reference.run, self._inputs()))
 
     def _choose_truth(self) -> None:
         """float32 is tried for a half type even where float64 runs, since that may not fit beside a candidate."""

@@ -64,6 +64,7 @@ class Profiler:
 class _Step(NamedTuple):
     name: str
     arguments: str
+    shapes: list[list[int]]
     arithmetic: work.Arithmetic
     bytes: int
     milliseconds: Callable[[], float]
@@ -85,7 +86,8 @@ class _Recorder(EagerMode):
         given = work.tensors((args, kwargs))
         moved = self.traffic.add(name, given, work.tensors(result))
         arithmetic = work.arithmetic(func, args, kwargs, result)
-        self.steps.append(_Step(name, _shapes(given), arithmetic, moved, milliseconds))
+        shapes = [list(tensor.shape) for tensor in given[:4]]
+        self.steps.append(_Step(name, _described(given), shapes, arithmetic, moved, milliseconds))
         return result
 
 
@@ -105,7 +107,7 @@ def _timed_on_a_gpu(call: Callable[[], Any]) -> tuple[Any, Callable[[], float]]:
     return result, lambda: start.elapsed_time(end)
 
 
-def _shapes(tensors: list[Tensor]) -> str:
+def _described(tensors: list[Tensor]) -> str:
     shapes = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors[:4]]
     return ", ".join(shapes) + (f" and {len(tensors) - 4} more" if len(tensors) > 4 else "")
 
@@ -113,7 +115,10 @@ def _shapes(tensors: list[Tensor]) -> str:
 def _grouped(steps: list[_Step]) -> list[Operator]:
     groups: dict[tuple[str, str], Operator] = {}
     for step in steps:
-        first = Operator(name=step.name, arguments=step.arguments, calls=0, ms=0, flops=0, bytes=0)
+        dtype = str(step.arithmetic.dtype).removeprefix("torch.")
+        first = Operator(
+            name=step.name, arguments=step.arguments, shapes=step.shapes, dtype=dtype, calls=0, ms=0, flops=0, bytes=0
+        )
         group = groups.setdefault((step.name, step.arguments), first)
         group.calls += 1
         group.ms += step.milliseconds()
