@@ -1,5 +1,6 @@
 """Briefs with made-up profiles, for the prompts' tests."""
 
+from kernelagent.prompts.markup import fenced_blocks
 from kernelagent.prompts.prompt import Brief, Tried, prompts_for
 from kernelagent.schema.preparation import Machine, Preparation, Value
 from kernelagent.schema.profile import Floor, Operator, Profile, Rates
@@ -10,6 +11,7 @@ from kernelagent.schema.verdict import Speedup, Timing, Verdict
 GPU = Machine(
     kind="cuda", name="A GPU", memory_bytes=80 << 30, cores=132, capability="9.0", torch="2.11", cuda="13.0", python="3"
 )
+ADA = GPU.model_copy(update={"capability": "8.9"})
 CPU = Machine(kind="cpu", name="A CPU", memory_bytes=8 << 30, cores=2, torch="2.11", python="3")
 RATES = Rates(
     bytes_per_second=3e12,
@@ -81,6 +83,10 @@ def texts(brief):
 
 def text(brief):
     return texts(brief)[0]
+
+
+def hopper_recipe():
+    return fenced_blocks(text(brief(MATMUL, dtype="bfloat16")).partition("## wgmma")[2])[0].code
 
 
 def missing(text, *facts):

@@ -4,6 +4,8 @@ from kernelagent.prompts.traits import Traits
 
 _WORTH_A_NOTE = 0.03
 """Of eager's time. It is low, since a small share grows once the large ones are dealt with."""
+_WORTH_A_KERNEL = 0.2
+"""The share from which products are worth the long note on how to write them."""
 
 
 def notes_for(traits: Traits) -> list[str]:
@@ -21,6 +23,8 @@ def _on_a_gpu(traits: Traits) -> dict[str, float]:
     tensor_cores = traits.capability >= (8,) and not traits.double
     own_products = max(convolution * traits.half_convolutions, attention, traits.layers, traits.experts) * tensor_cores
     block = traits.layers or traits.experts or (traits.few_rows and traits.lead in ("matmul", "attention"))
+    wgmma = traits.hopper and tensor_cores and max(own_products, matmul) >= _WORTH_A_KERNEL
+    chained = traits.capability >= (9,) and (block or traits.launch_bound or wgmma)
     return {
         "experts": 3 * traits.experts,
         "few_rows": 2 * traits.share("matmul") * traits.few_rows,
@@ -36,7 +40,9 @@ def _on_a_gpu(traits: Traits) -> dict[str, float]:
         "matmul": matmul * (not traits.double),
         "half": 0.5 * (traits.half or (not traits.exact and matmul + convolution > 0)),
         "launches": 0.5 * (traits.launch_bound or traits.lead == "recurrent"),
-        "dependent_launch": 0.45 * (traits.capability >= (9,) and (block or traits.launch_bound)),
+        "hopper": 0.48 * (traits.hopper and (wgmma or chained)),
+        "wgmma": 0.47 * wgmma,
+        "dependent_launch": 0.45 * chained,
         "memory": max(traits.share("pointwise"), 0.3) * (not block),
         "reductions": max(2 * traits.share("reduction"), 0.15 * ("reduction" in traits.shares)) * (not block),
         "rewrites": 0.25 * (traits.share("matmul", "attention", "convolution", "pooling") > 0 and not traits.half),

@@ -11,7 +11,7 @@ from kernelagent.prompts.templating import Templates
 _FULL = Detail(
     example=True,
     advice=True,
-    notes=12,
+    notes=16,
     operators=12,
     kernels=8,
     ledger=12,

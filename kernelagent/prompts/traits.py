@@ -64,6 +64,10 @@ class Traits:
         return family if self.share(family) >= _LEAD else "memory"
 
     @property
+    def hopper(self) -> bool:
+        return self.capability == (9, 0)
+
+    @property
     def layers(self) -> bool:
         """Matmuls that the baseline has on tensor cores already, as in a block of a real model."""
         return self.half and self.many_rows and not self.experts and self.share("matmul") >= _LEAD

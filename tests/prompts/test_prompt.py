@@ -1,5 +1,6 @@
 import pytest
 from sample_briefs import (
+    ADA,
     ATTENTION,
     CPU,
     GEMV,
@@ -82,7 +83,7 @@ def test_a_cpu_hears_nothing_of_gpus():
         assert not [word for word in ("cuda", "cudnn", "tensor core", "warp") if word in prompt]
 
 
-TURING, ADA = (GPU.model_copy(update={"capability": capability}) for capability in ("7.5", "8.9"))
+TURING, BLACKWELL = (GPU.model_copy(update={"capability": capability}) for capability in ("7.5", "10.0"))
 CONSUMER = RATES.model_copy(update={"flops": {"float32": 6e13, "half": 1.6e14}})
 EXPERTS = Task(filename="task.py", source="self.experts(x, logits.topk(2))")
 TRANSPOSED = Task(filename="task.py", source="self.up = nn.ConvTranspose3d(8, 8, 3)")
@@ -93,8 +94,14 @@ TRANSPOSED = Task(filename="task.py", source="self.up = nn.ConvTranspose3d(8, 8,
     [
         (brief(MATMUL, RELU), "split", "matmul rewrites", "convolution attention launches half"),
         (brief(MATMUL, settings={"precision": "reduced"}), "matmul", "half", "split"),
-        (brief(MATMUL, dtype="bfloat16"), "layers", "matmul half", "split few_rows rewrites"),
-        (brief(GEMV, ATTENTION, dtype="bfloat16"), "few_rows", "dependent_launch", "layers matmul attention"),
+        (brief(MATMUL, dtype="bfloat16"), "layers", "matmul half hopper wgmma", "split few_rows rewrites"),
+        (brief(MATMUL, machine=BLACKWELL, dtype="bfloat16"), "layers", "dependent_launch", "hopper wgmma"),
+        (
+            brief(GEMV, ATTENTION, dtype="bfloat16"),
+            "few_rows",
+            "dependent_launch hopper",
+            "layers matmul attention wgmma",
+        ),
         (brief(GEMV, machine=ADA, dtype="bfloat16"), "few_rows", "half", "dependent_launch"),
         (brief(MATMUL, task=EXPERTS, dtype="bfloat16"), "experts", "dependent_launch", "layers matmul"),
         (brief(MATMUL, machine=TURING), "matmul", "", "split mma"),
@@ -119,7 +126,7 @@ def test_notes_follow_the_profile_the_precision_and_the_gpu(made, first, also, n
 
 @pytest.mark.parametrize(
     ("capability", "words"),
-    [("7.5", "float16 only"), ("8.9", "float8"), ("9.0", "sm_90a"), ("10.0", "takes `tcgen05`"), ("12.0", "neither")],
+    [("7.5", "float16 only"), ("8.9", "float8"), ("9.0", "cluster"), ("10.0", "takes `tcgen05`"), ("12.0", "neither")],
 )
 def test_each_generation_has_its_note(capability, words):
     assert words in text(brief(RELU, machine=GPU.model_copy(update={"capability": capability})))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from sample_briefs import CPU, GPU, MATMUL, brief, convolution, operator, text
+from sample_briefs import ADA, CPU, GPU, MATMUL, brief, convolution, hopper_recipe, operator, text
 from trials import HEADER, assert_verdict, module, task
 
 from kernelagent.prompts.markup import fenced_blocks
@@ -45,8 +45,6 @@ torch::Tensor split_rows(torch::Tensor x) {
         (const float4*)x.data_ptr(), (__nv_bfloat16*)parts.data_ptr(), x.size(1));
     return parts;
 }
-__global__ void early_kernel(const float* x) { let_next_start(), prefetch_l2(x, 16), wait_for_previous(); }
-void early(torch::Tensor x) { launch_early(early_kernel, 1, 1, 0, x.data_ptr<float>()); }
 #include <cuda_fp16.h>
 __global__ void tile_kernel(const __half* left, const __half* right, float* out) {
     __shared__ __align__(16) __half A[16][24], Bt[16][24];
@@ -82,10 +80,10 @@ def example(machine):
     return fenced_blocks(prompts_for(brief(machine=machine))[0].system)[-1].code
 
 
-def recipes(language):
+def recipes(language, machine=ADA):
     """From a prompt for a task that calls for every note with code in it."""
     transposed = Task(filename="task.py", source="nn.ConvTranspose2d")
-    prompt = text(brief(MATMUL, convolution(64, 64), operator("relu", 1, calls=99), task=transposed))
+    prompt = text(brief(MATMUL, convolution(64, 64), operator("relu", 1, calls=99), task=transposed, machine=machine))
     blocks = fenced_blocks(prompt.partition("# Notes on")[2])
     return [block.code for block in blocks if block.language == language]
 
@@ -103,7 +101,8 @@ def build_arguments():
 def test_no_recipe_is_left_out_of_these_tests():
     notes = Path(__file__).parents[2] / "kernelagent/prompts/templates/notes"
     written = "".join(path.read_text() for path in notes.iterdir())
-    assert written.count("```") == 2 * (len(recipes("cuda")) + len(recipes("python"))) > 0
+    assert written.count("```") == 2 * (len(recipes("cuda", GPU)) + len(recipes("python"))) > 0
+    assert set(recipes("cuda", GPU)) - set(recipes("cuda")) == {hopper_recipe()}
     for code in recipes("python"):
         compile(code, "a note", "exec")
 
