@@ -19,6 +19,7 @@ from kernelagent.agent.options import read_options
 from kernelagent.errors import KernelAgentError
 from kernelagent.runs import wording
 from kernelagent.runs.batch.record import Batch
+from kernelagent.runs.batch.result import BatchResult, batch_result
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.result import Result, result_of
 from kernelagent.schema.baselines import Level
@@ -47,7 +48,7 @@ class CheckOptions(TypedDict, total=False):
     unconfined: bool
 
 
-class OptimizeOptions(CheckOptions, total=False):
+class RunOptions(CheckOptions, total=False):
     model: str | None
     base_url: str | None
     temperature: float | None
@@ -68,17 +69,26 @@ class OptimizeOptions(CheckOptions, total=False):
     run_dir: File | None
 
 
+class OptimizeOptions(RunOptions, total=False):
+    samples: int | None
+
+
 @overload
-def optimize(task: File, *, dry_run: Literal[False] = False, **options: Unpack[OptimizeOptions]) -> Result: ...
+def optimize(task: File, *, dry_run: Literal[False] = False, **options: Unpack[RunOptions]) -> Result: ...
+@overload
+def optimize(task: File, *, samples: int, **options: Unpack[RunOptions]) -> BatchResult: ...
 @overload
 def optimize(task: File, *, dry_run: Literal[True], **options: Unpack[OptimizeOptions]) -> dry.DryRun: ...
 @overload
-def optimize(task: File, *, dry_run: bool, **options: Unpack[OptimizeOptions]) -> Result | dry.DryRun: ...
-def optimize(task: File, *, dry_run: bool = False, **options: Unpack[OptimizeOptions]) -> Result | dry.DryRun:
+def optimize(task: File, *, dry_run: bool, **options: Unpack[OptimizeOptions]) -> Result | BatchResult | dry.DryRun: ...
+def optimize(
+    task: File, *, dry_run: bool = False, **options: Unpack[OptimizeOptions]
+) -> Result | BatchResult | dry.DryRun:
     """Searches for a faster version of the module in the task file. `best` is None if no candidate was correct.
 
     The keywords are the options of `kernelagent optimize`, such as `model`, `attempts` and `max_cost`.
     With `offline`, `stop` is "waiting". With `dry_run`, `run` is None, and the result has `requests` and `preparation`.
+    With `samples`, the result is a batch's, with `pass_at`.
     """
     _require_known(options, OptimizeOptions.__optional_keys__)
     given: dict[str, object] = {**options}
@@ -86,7 +96,9 @@ def optimize(task: File, *, dry_run: bool = False, **options: Unpack[OptimizeOpt
         if given.get(name) and isinstance(given[name], str | PathLike):
             given[name] = [given[name]]
     if dry_run:
-        return dry.dry_run(Path(task), read_options("best", **given), _Logged())
+        return dry.dry_run(Path(task), read_options("best", **given | {"samples": None}), _Logged())
+    if given.get("samples") is not None:
+        return batch_result(optimizing.optimize_samples(Path(task), read_options("best", **given), _Logged()))
     return result_of(optimizing.optimize(Path(task), read_options("best", **given), _Logged()))
 
 
@@ -109,10 +121,12 @@ class _Logged(Observer):
         self._told: set[str] = set()
 
     def started(self, stored: Run | Batch, tasks: int = 1) -> None:
-        assert isinstance(stored, Run)
-        _log.info(
-            "Run %s, on %s. Budget: %s.", stored.folder, stored.machine.name, wording.budget(stored.header.budget)
-        )
+        if isinstance(stored, Batch):
+            _log.info("Batch %s, of %d samples.", stored.folder, tasks)
+        else:
+            _log.info(
+                "Run %s, on %s. Budget: %s.", stored.folder, stored.machine.name, wording.budget(stored.header.budget)
+            )
 
     def note(self, text: str) -> None:
         if text not in self._told:

@@ -16,6 +16,7 @@ from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import Author
 from kernelagent.errors import UsageError
 from kernelagent.runs.exchange import EndpointSettings, Reply, Request
+from kernelagent.tasks.discovery import bare_name, split_sample
 
 
 class NoReplies:
@@ -88,11 +89,11 @@ def _from_files(replies: Path, batch: Sequence[str], observer: Observer) -> Call
 
 
 def _folder_for(task: str, replies: Path) -> Path | None:
-    """For `a/b.py`: `a/b/`, or else `b/`. For `a/b/task.py`, `b/replies/` too."""
-    parts = Path(task.removesuffix(".py")).parts
+    """For `a/b.py`: `a/b/`, or else `b/`. For `a/b/task.py`, `b/replies/` too. A sample's own, `b#2/`, goes first."""
+    parts, (name, sample) = Path(bare_name(task)).parts, split_sample(task)
     tails = [Path(*parts[start:]) for start in range(len(parts))]
     places = [replies / tail for tail in tails] + [replies / tail.parent / "replies" for tail in tails[:-1]]
-    return next(filter(os.path.isdir, places), None)
+    return next(filter(os.path.isdir, places), None) or (_folder_for(name, replies) if sample else None)
 
 
 def _priced(connection: Connection, cost_limit: float | None) -> Connection:

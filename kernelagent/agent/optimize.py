@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from kernelagent import __version__
 from kernelagent.agent.authors import Authors, open_authors
-from kernelagent.agent.batch.job import BatchJob
+from kernelagent.agent.batch.job import BatchJob, require_no_single_options
 from kernelagent.agent.evaluators import evaluator_for, open_evaluator, prepare
 from kernelagent.agent.guard import guarding
 from kernelagent.agent.job import Job, RunJob, new_header
@@ -42,10 +42,19 @@ def optimize(path: Path, options: Options, observer: Observer) -> Run:
     return store.run
 
 
+def optimize_samples(path: Path, options: Options, observer: Observer) -> Batch:
+    """A batch of one task."""
+    task = read_task(path)
+    return optimize_batch([Found(name=task.filename, task=task)], options, observer)
+
+
 def optimize_batch(
     found: Sequence[Found], options: Options, observer: Observer, files: Mapping[str, str | BaseModel] | None = None
 ) -> Batch:
     """`files` go into the batch's folder, by name, before it counts as one."""
+    require_no_single_options(options)
+    if (samples := options.limits.samples) > 1:
+        found = [each.model_copy(update={"name": f"{each.name}#{n + 1}"}) for each in found for n in range(samples)]
     with _beginning(options, observer, batch=[each.name for each in found]) as (authors, evaluator):
         with _guarded(authors, evaluator, observer):
             manifest = Manifest(

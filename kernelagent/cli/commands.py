@@ -71,9 +71,11 @@ def _command(module: Literal["running", "reading"], *groups: type) -> Callable[[
     return register
 
 
-@_command("running", o.Author, o.Steering, o.StartFrom, o.Budget, o.Judging, o.Tensors, o.OneDevice, o.RunDir)
+@_command(
+    "running", o.Author, o.Steering, o.StartFrom, o.Budget, o.Samples, o.Judging, o.Tensors, o.OneDevice, o.RunDir
+)
 def optimize(
-    task: Annotated[Path, Argument(metavar="TASK.py", help="Defines Model, get_inputs and get_init_inputs.")],
+    task: Annotated[Path, Argument(metavar="TASK.py", help="Defines Model and get_inputs; or a definition.json.")],
     dry_run: Annotated[bool, Option("--dry-run", help="Profile the task, print what would be sent, and stop.")] = False,
 ) -> None:
     """Search, and keep the fastest correct candidate."""
@@ -93,7 +95,7 @@ def check(
     """Judge candidates written elsewhere; no LLM."""
 
 
-@_command("running", o.Author, o.Steering, o.Budget, o.BatchBudget, o.Judging, o.Devices, o.RunDir)
+@_command("running", o.Author, o.Steering, o.Budget, o.BatchBudget, o.Samples, o.Judging, o.Devices, o.RunDir)
 def batch(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Searched for tasks, with the folders inside.")],
     include: Annotated[Patterns, Option(metavar="PATTERN", help="Only tasks that fit, such as level1 or 19_*.")] = None,
@@ -166,6 +168,11 @@ def report(
 @_command("running")
 def doctor() -> None:
     """Say what this machine has and lacks."""
+
+
+@_command("reading")
+def skill() -> None:
+    """Print a skill file that teaches a coding agent to use the judge."""
 
 
 @_command("running", o.OneDevice, o.Baseline, o.RunDir)

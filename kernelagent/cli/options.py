@@ -61,6 +61,12 @@ class BatchBudget:
     max_requests: Annotated[Count, Option(metavar="N", help="A batch's requests at once; 16 in a new one.")] = None
 
 
+class Samples:
+    samples: Annotated[
+        Count, Option(metavar="N", help="Independent searches of each task, for pass@k. Makes optimize a batch.")
+    ] = None
+
+
 class Baseline:
     baseline: Annotated[
         Literal["best", "both", "eager"] | None,

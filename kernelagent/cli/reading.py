@@ -3,8 +3,10 @@
 import sys
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from kernelagent.agent.options import Author, Target
-from kernelagent.cli.terminal import batch_views, figures, views
+from kernelagent.cli.terminal import figures, views
 from kernelagent.cli.terminal.screen import Part, Screen, print_json
 from kernelagent.errors import UsageError
 from kernelagent.runs.batch import wording as words
@@ -16,6 +18,19 @@ from kernelagent.runs.report.page import write_report
 from kernelagent.runs.store import read_run
 
 _UNFINISHED = {None: " (unfinished)", "waiting": " (waiting for replies)"}
+
+
+class Skill(BaseModel):
+    text: str
+
+
+def skill(json: bool) -> int:
+    text = Path(__file__).with_name("SKILL.md").read_text(encoding="utf-8")
+    if json:
+        print_json(Skill(text=text))
+    else:
+        Screen(sys.stdout).line(text.rstrip())
+    return 0
 
 
 def runs(json: bool) -> int:
@@ -57,12 +72,11 @@ def show(run: str, attempt: str | None, json: bool) -> int:
             views.attempt(screen, stored.attempt(attempt))
     elif json:
         print_json(stored_result(stored))
-    elif isinstance(stored, Run):
-        views.overview(screen, stored)
-        views.summary(screen, stored, Target(), Author())
     else:
-        batch_views.describe(screen, stored)
-        batch_views.summary(screen, stored, Target(), Author())
+        views.describe(screen, stored)
+        if isinstance(stored, Run):
+            views.attempts(screen, stored)
+        views.summary(screen, stored, Target(), Author())
     return 0
 
 

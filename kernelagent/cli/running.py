@@ -19,21 +19,22 @@ from kernelagent.cli.terminal.progress import Progress
 from kernelagent.errors import MachineError, TaskError, UsageError
 from kernelagent.export import writing
 from kernelagent.runs.batch.record import Batch
-from kernelagent.runs.batch.result import TaskResult, batch_result
-from kernelagent.runs.catalog import find_run, read_stored
+from kernelagent.runs.batch.result import BatchResult, TaskResult
+from kernelagent.runs.catalog import find_run, read_stored, stored_result
 from kernelagent.runs.record import Run
-from kernelagent.runs.result import result_of
 from kernelagent.schema.verdict import Verdict
 from kernelagent.tasks.discovery import find_tasks
+from kernelagent.tasks.problems.reading import is_problem
 
 WAITING = 3
 
 
 def optimize(task: Path, json: bool, **given: Any) -> int:
-    options = _read(given)
+    options = _read(given | {"samples": None} if given["dry_run"] else given)
+    search = optimizing.optimize if given["samples"] is None else optimizing.optimize_samples
     with Progress(json=json) as progress:
-        outcome = (dry_run if options.dry_run else optimizing.optimize)(task, options, progress)
-    if isinstance(outcome, Run):
+        outcome = dry_run(task, options, progress) if options.dry_run else search(task, options, progress)
+    if isinstance(outcome, Run | Batch):
         return _conclude(outcome, options, progress)
     views.dry_run(progress.screen, outcome, with_requests=not json)
     progress.output(outcome)
@@ -66,7 +67,7 @@ def demo(json: bool, **given: Any) -> int:
 def check(task: Path, candidates: list[Path], json: bool, **given: Any) -> int:
     options, tasks = _read(given, baseline="both"), []
     with Progress(json=json) as progress:
-        if task.is_dir():
+        if task.is_dir() and not is_problem(task):
             tasks = checking.check_folders(task, candidates, options, progress)
             verdicts = [verdict for each in tasks for verdict in each.attempts]
         else:
@@ -103,7 +104,7 @@ def export(
         if attempt is not None:
             raise UsageError(f"--attempt is for a single run. Export one of those under {stored.folder / 'tasks'}.")
         with Progress(json=json) as progress:
-            written = export_batch(stored.folder, output, target, progress, format=format, force=force)
+            written = export_batch(stored, output, target, progress, format=format, force=force)
         batch_views.exported(progress.screen, written)
         progress.output(written)
         return int(bool(written.errors))
@@ -148,12 +149,10 @@ def _read(given: dict[str, Any], baseline: str = "best") -> Options:
 def _conclude(stored: Run | Batch, options: Options, progress: Progress) -> int:
     """Prints how a search ended."""
     waiting = WAITING if stored.header.stop == "waiting" else 0
-    if isinstance(stored, Run):
-        views.summary(progress.screen, stored, options.target, options.author)
-        progress.output(result_of(stored))
-        return waiting or int(not stored.best)
-    batch_views.summary(progress.screen, stored, options.target, options.author)
-    progress.output(result := batch_result(stored))
+    views.summary(progress.screen, stored, options.target, options.author)
+    progress.output(result := stored_result(stored))
+    if not isinstance(result, BatchResult):
+        return waiting or int(not result.best)
     went_well = any(task.best or task.state == "qualified" for task in result.tasks)
     return _own_failure(result.tasks) or waiting or int(not went_well)
 

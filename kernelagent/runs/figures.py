@@ -1,12 +1,31 @@
-"""How sizes, amounts and the floor are put, in the report and in an export's header."""
+"""How sizes, amounts, the floor and the model are put, in the report and in an export's header."""
 
+import json
 from statistics import geometric_mean
 
+from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.schema.preparation import Preparation
 from kernelagent.schema.profile import Profile, Size
 from kernelagent.schema.verdict import Verdict
 
 BOUNDS = {"memory": "moving its bytes", "compute": "its matmul arithmetic", "launch": "the cost of one call"}
+MODEL_SETTINGS = ["temperature", "max_tokens", "reasoning_effort", "context", "extra_body"]
+
+
+def model_settings(endpoint: EndpointSettings | None) -> dict[str, str]:
+    """Those that were not left to the server."""
+    given = {name: value for name in MODEL_SETTINGS if (value := getattr(endpoint, name, None)) is not None}
+    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in given.items()}
+
+
+def author(endpoint: EndpointSettings | None, models: list[str]) -> str:
+    """For a report, which gets passed around and so does not name the server. `models` are as the replies have them."""
+    if not endpoint:
+        return "files"
+    name = endpoint.label if endpoint.offline else endpoint.model
+    settings = ", ".join(f"{name} {value}" for name, value in model_settings(endpoint).items())
+    answered = f" (answered by {', '.join(models)})" * (models not in ([], [endpoint.model]))
+    return f"{name}{answered}, with {settings or 'default settings'}"
 
 
 def size(keywords: Size) -> str:

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from kernelagent.runs.exchange import Usage
+from kernelagent.runs.exchange import EndpointSettings, Usage
 from kernelagent.runs.record import Run, Stop
 from kernelagent.schema.preparation import Machine
+from kernelagent.schema.settings import JudgeSettings
 from kernelagent.schema.verdict import Verdict
 
 
@@ -17,6 +18,11 @@ class Findings(BaseModel):
     task: str
     """The task file's name."""
     machine: Machine
+    settings: JudgeSettings
+    endpoint: EndpointSettings | None
+    """The model and its settings, as last given. None if every reply came from files."""
+    models: list[str]
+    """Those that wrote the replies, as the server names them."""
     attempts: list[Verdict]
     """One for each reply, in the order requested. An attempt that has not been judged yet is left out."""
     given: list[Verdict] = []
@@ -47,12 +53,19 @@ class Replay(Result):
     """The ids of the attempts whose status differs."""
 
 
+def models_of(run: Run) -> list[str]:
+    return list(dict.fromkeys(each.reply.model for each in run.attempts if each.reply and each.reply.model))
+
+
 def result_of(run: Run) -> Result:
     best = run.best
     return Result(
         run=run.folder,
         task=run.task.filename,
         machine=run.machine,
+        settings=run.settings,
+        endpoint=run.header.endpoint,
+        models=models_of(run),
         attempts=[attempt.result for attempt in run.attempts if attempt.result and attempt.asked],
         given=[attempt.result for attempt in run.attempts if attempt.result and attempt.goal == "given"],
         tuned=[attempt.result for attempt in run.attempts if attempt.result and attempt.goal == "tune"],

@@ -12,7 +12,9 @@ from pydantic import BaseModel, ValidationError
 
 from kernelagent.errors import UsageError
 from kernelagent.schema.task import Task
+from kernelagent.schema.verdict import without_folders
 from kernelagent.tasks.files import read_source, read_task
+from kernelagent.tasks.problems.reading import DEFINITION, has_workloads
 
 _NEEDED = {"Model", "get_inputs"}
 _FOREIGN = ({"run.json", "task"}, {"batch.json", "sources"}, {"pyvenv.cfg"})
@@ -31,13 +33,16 @@ class Found(BaseModel):
 
 def find_tasks(places: Sequence[Path], include: Sequence[str] = (), exclude: Sequence[str] = ()) -> list[Found]:
     """Place by place, each in natural order. A file that may be a task and cannot be read is among them."""
-    files = _python_files(places)
+    files = _files(places)
     read = {path: each for path, name in files.items() if (each := _read(path, name))}
     helpers = {path.parent / helper for path, each in read.items() if each.task for helper in each.task.helpers}
     tasks = [each for path, each in read.items() if path not in helpers or (each.task and _is_whole(each.task.source))]
     where = ", ".join(map(str, places))
     if not tasks:
-        raise UsageError(f"There is no task under {where}. A task is a .py file that defines Model and get_inputs.")
+        raise UsageError(
+            f"There is no task under {where}. A task is a .py file that defines Model and get_inputs, "
+            f"or a {DEFINITION} with its workloads."
+        )
     chosen = [
         each for each in tasks if (not include or matches(each.name, include)) and not matches(each.name, exclude)
     ]
@@ -50,8 +55,19 @@ def find_tasks(places: Sequence[Path], include: Sequence[str] = (), exclude: Seq
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
     """Whether a shell pattern fits whole parts of the name: a folder, the file, or a path. `.py` may be left out."""
-    spellings = (f"/{name}/", f"/{name.removesuffix('.py')}/")
+    spellings = (f"/{name}/", f"/{bare_name(name)}/", f"/{bare_name(split_sample(name)[0])}/")
     return any(fnmatchcase(spelling, f"*/{pattern.strip('/')}/*") for pattern in patterns for spelling in spellings)
+
+
+def split_sample(name: str) -> tuple[str, int | None]:
+    """With `--samples`, the second search of `a/b.py` is named `a/b.py#2`."""
+    match = re.fullmatch(r"(.+)#([0-9]{1,9})", name)
+    return (match[1], int(match[2])) if match else (name, None)
+
+
+def bare_name(name: str) -> str:
+    """`a/b` for `a/b.py`, and `a/b#2` for its second sample."""
+    return re.sub(r"\.py(#[0-9]+)?$", r"\1", name)
 
 
 def natural_order(name: str) -> tuple[list[int | str], str]:
@@ -60,8 +76,8 @@ def natural_order(name: str) -> tuple[list[int | str], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def _python_files(places: Sequence[Path]) -> dict[Path, str]:
-    """Each file once, with its name."""
+def _files(places: Sequence[Path]) -> dict[Path, str]:
+    """Each file once, with its name. A problem has that of its folder or its definition."""
     for place in places:
         if not place.exists():
             raise UsageError(f"There is no folder {place}.")
@@ -72,7 +88,9 @@ def _python_files(places: Sequence[Path]) -> dict[Path, str]:
         label = _label(root, roots)
         for file in _walk(place) if place == root else [place]:
             name = (label / file.relative_to(root)).as_posix().encode(errors="replace").decode()
-            files.setdefault(file.parent.resolve() / file.name, name)
+            files.setdefault(
+                file.parent.resolve() / file.name, name.removesuffix(f"/{DEFINITION}").removesuffix(".json")
+            )
     return files
 
 
@@ -94,7 +112,7 @@ def _walk(root: Path) -> Iterator[Path]:
         seen.add(real)
         inner[:] = sorted((name for name in inner if not name.startswith(".")), key=natural_order)
         files = (Path(folder, name) for name in sorted(names, key=natural_order) if not name.startswith("."))
-        yield from (file for file in files if file.suffix == ".py" and file.is_file())
+        yield from (file for file in files if (file.suffix == ".py" or has_workloads(file)) and file.is_file())
 
 
 def _unreadable(error: OSError) -> NoReturn:
@@ -104,6 +122,8 @@ def _unreadable(error: OSError) -> NoReturn:
 def _read(path: Path, name: str) -> Found | None:
     """None for a helper, a script or a candidate."""
     try:
+        if path.suffix == ".json":
+            return Found(name=name, task=read_task(path))
         source = read_source(path)
         defined = _defined(source)
         if defined is None or (defined & _NEEDED and "ModelNew" not in defined):
@@ -115,7 +135,8 @@ def _read(path: Path, name: str) -> Found | None:
         return None if any(map(_is_whole, task.helpers.values())) else Found(name=name, task=task)
     except (UsageError, ValidationError) as error:
         # The message is stored with the batch, which holds no path of this machine.
-        return Found(name=name, error=str(error).replace(f"{path.parent}/", "").encode(errors="replace").decode())
+        message = without_folders(str(error).replace(f"{path.parent}/", ""))
+        return Found(name=name, error=message.encode(errors="replace").decode())
 
 
 def _is_whole(source: str) -> bool:

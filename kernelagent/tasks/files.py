@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kernelagent.errors import TaskError, UsageError
 from kernelagent.schema.task import Task
+from kernelagent.tasks.problems.reading import is_problem, read_problem
 
 MAX_SOURCE_BYTES = 1 << 20
 MAX_HELPERS = 200
@@ -28,6 +29,8 @@ def read_source(path: Path) -> str:
 
 def read_task(path: Path) -> Task:
     """The task at `path`, with the modules beside it that it imports, directly or not, and the data that it names."""
+    if is_problem(path):
+        return read_problem(path)
     source, helpers = read_source(path), _helpers(path)
     if path.is_symlink():  # Python looks beside the file that the link leads to.
         helpers = _helpers(path.resolve()) | helpers

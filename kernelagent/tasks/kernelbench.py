@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelagent.errors import UsageError
-from kernelagent.tasks.discovery import natural_order
+from kernelagent.tasks.discovery import natural_order, split_sample
 
 EXAMPLE = "level_1_problem_19_sample_0_kernel.py"
 _CANDIDATE = re.compile(r"level_([0-9]+)_problem_([0-9]+)_sample_[0-9]+_kernel\.py")
@@ -20,8 +20,8 @@ def numbers(task: str) -> tuple[int | None, int | None]:
 
 
 def candidate_name(task: str) -> str | None:
-    level, problem = numbers(task)
-    return None if level is None or problem is None else f"level_{level}_problem_{problem}_sample_0_kernel.py"
+    (level, problem), sample = numbers(task), (split_sample(task)[1] or 1) - 1
+    return None if level is None or problem is None else f"level_{level}_problem_{problem}_sample_{sample}_kernel.py"
 
 
 def pair(tasks: Sequence[str], folders: Sequence[Path]) -> dict[str, list[Path]]:

@@ -159,6 +159,8 @@ def test_check_keeps_a_tasks_verdicts_when_the_machine_then_fails_on_it(finished
         ("batch tasks --dry-run --task-cost 0", "--task-cost"),
         ("batch tasks --dry-run --max-requests 0", "--max-requests"),
         ("batch tasks --dry-run --run-dir runs/moved", "already holds a batch"),
+        ("batch tasks --dry-run --samples 0", "--samples"),
+        ("optimize tasks/task.py --offline --samples 2 --inputs inputs.pt", "of one task"),
         ("check tasks tasks", "named like level_1_problem_19"),
         ("export moved -o out --attempt 1", "single run"),
         ("export moved -o tasks/task.py", "to a folder"),

@@ -96,3 +96,5 @@ def test_exports_take_kernelbenchs_names_where_those_are_unique():
     others = ["a/level2/1_B_fast.py", "b/level2/1_B_fast.py", "mine/c_fast.py"]
     assert list(file_names(tasks, "plain").values()) == [sample(1, 19).name, *others]
     assert list(file_names(tasks, "module").values()) == ["level1/19_A_fast.py", *others]
+    samples = ["level1/19_A.py#2", "c.py#2"]
+    assert list(file_names(samples, "plain").values()) == [sample(1, 19, 1).name, "c_2_fast.py"]

@@ -1,13 +1,25 @@
 """How tasks share the evaluator, the endpoint and the budget, with the real evaluator, store and HTTP client."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from in_process import Lent
-from sample_runs import GOOD, NO_CODE, TASK, Watched, copies_of_the_task, fenced, verdict, write_replies
+from in_process import Lent, call
+from sample_runs import (
+    GOOD,
+    NO_CODE,
+    QUICK,
+    TASK,
+    Watched,
+    copies_of_the_task,
+    fenced,
+    verdict,
+    write_replies,
+    write_task,
+)
 from scripted_server import ScriptedServer, error, hang, reply
 
 from kernelagent.agent.batch.share import Share
@@ -87,6 +99,20 @@ def test_tasks_wait_for_replies_together_though_only_one_fits_the_evaluator(cram
         result = start(author(server), attempts=1)
     assert sorted(task.state for task in result.tasks) == ["correct", "none_correct"]
     assert (cramped.most, cramped.held) == (1, set())
+
+
+def test_samples_are_searches_of_their_own_on_one_judge(cramped, monkeypatch):
+    released = []
+    monkeypatch.setattr(cramped, "release", released.append)
+    Path("replies").mkdir()
+    write_replies(Path("replies/triple"), NO_CODE)
+    write_replies(Path("replies/triple#2"), fenced(GOOD))
+    status, output, _ = call("optimize", write_task(), "--samples", 3, "--replies", "replies", *QUICK, "--json")
+    result = json.loads(output)
+    assert (status, [bool(task["best"]) for task in result["tasks"]], released) == (0, [False, True, False], [TASK])
+    assert result["pass_at"] == pytest.approx({"1": 1 / 3, "2": 2 / 3, "3": 1})
+    assert result["fast_p_at"]["2"]["0"] == pytest.approx(2 / 3)
+    assert json.loads(call("show", "latest", "triple#2", "--json")[1])["best"]["status"] == "ok"
 
 
 def test_a_task_that_lands_on_another_kind_of_device_gets_a_new_bench(cramped):

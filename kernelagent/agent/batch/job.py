@@ -21,11 +21,15 @@ from kernelagent.runs.store import open_run, read_run
 from kernelagent.sandbox.evaluator import Evaluator
 
 
+def require_no_single_options(options: Options) -> None:
+    options.target.require_no_data()
+    if options.steering.start_from:
+        raise UsageError("--start-from is for a single run, such as one of those in a batch's tasks folder.")
+
+
 class BatchJob:
     def __init__(self, store: BatchStore, options: Options, observer: Observer) -> None:
-        options.target.require_no_data()
-        if options.steering.start_from:
-            raise UsageError(f"--start-from is for a single run. Resume one of those under {store.batch.folder}/tasks.")
+        require_no_single_options(options)
         self._store, self._author, self._observer = store, options.author, observer
         self.stored = store.batch
         self._before = before = store.batch.manifest

@@ -80,7 +80,7 @@ class Searches:
     def _threads(self, evaluator: Evaluator) -> int:
         """Enough tasks under way that the requests and the devices can both be kept busy."""
         if self._batch.manifest.dry_run:
-            return evaluator.devices
+            return evaluator.devices * self._batch.manifest.limits.samples  # So that a task's samples share its judge.
         return 2 * self._batch.manifest.limits.max_requests + evaluator.slots
 
     def _take(self, entry: Entry, turns: Turns) -> None:

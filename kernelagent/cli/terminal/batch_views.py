@@ -17,18 +17,6 @@ if TYPE_CHECKING:
 _STYLES = {"correct": "green", "qualified": "green", "none_correct": "red", "refused": "red"}
 
 
-def describe(screen: Screen, batch: Batch) -> None:
-    manifest, endpoint = batch.manifest, batch.manifest.endpoint
-    facts = {
-        "Batch": str(batch.folder),
-        "Tasks": f"{len(manifest.tasks)}, {figures.terms(manifest.settings)}",
-    }
-    if not manifest.dry_run:
-        facts["Replies"] = endpoint.label if endpoint else "from files"
-        facts["Budget"] = words.limits(manifest)
-    screen.facts(facts | figures.steering_facts(manifest.steering))
-
-
 def ended(screen: Screen, task: TaskResult) -> None:
     detail = figures.gist(task.best) if task.best else f"eager {wording.milliseconds(task.eager_ms)}"
     screen.line(

@@ -67,12 +67,10 @@ class Progress(Observer):
 
     def started(self, stored: Run | Batch, tasks: int = 1) -> None:
         self.stored, self._due = stored, tasks
-        if isinstance(stored, Batch):
-            batch_views.describe(self.screen, stored)
-            self.stage(f"{'Qualifying' if stored.manifest.dry_run else 'Working on'} {tasks} of the tasks")
-            return
         views.describe(self.screen, stored)
-        if stored.answered:
+        if isinstance(stored, Batch):
+            self.stage(f"{'Qualifying' if stored.manifest.dry_run else 'Working on'} {tasks} of the tasks")
+        elif stored.answered:
             self.screen.facts({"Stored": f"{len(stored.answered)} of the attempts; {wording.spent(stored.usage)}"})
 
     def stage(self, text: str) -> None:

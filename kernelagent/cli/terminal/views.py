@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 from kernelagent.agent.llm.offline.requests import awaited
 from kernelagent.agent.options import Author, Target
-from kernelagent.cli.terminal import figures, next_steps
+from kernelagent.cli.terminal import batch_views, figures, next_steps
 from kernelagent.cli.terminal.screen import Part, Screen, status
 from kernelagent.runs import wording
+from kernelagent.runs.batch import wording as words
+from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.result import Replay
 from kernelagent.runs.store import BEST
@@ -21,12 +23,19 @@ if TYPE_CHECKING:
     from kernelagent.export.writing import Exported
 
 
-def describe(screen: Screen, run: Run) -> None:
-    endpoint = run.header.endpoint
-    screen.facts({"Run": str(run.folder), "Task": f"{run.task.filename}, {figures.terms(run.settings)}"})
-    _measured(screen, run.machine, run.preparation)
-    screen.facts({"Replies": endpoint.label if endpoint else "from files", "Budget": wording.budget(run.header.budget)})
-    screen.facts(figures.steering_facts(run.header.steering))
+def describe(screen: Screen, stored: Run | Batch) -> None:
+    endpoint, terms = stored.header.endpoint, figures.terms(stored.header.settings)
+    if isinstance(stored, Run):
+        screen.facts({"Run": str(stored.folder), "Task": f"{stored.task.filename}, {terms}"})
+        _measured(screen, stored.machine, stored.preparation)
+        budget = wording.budget(stored.header.budget)
+    else:
+        count = len(stored.manifest.tasks) // stored.manifest.limits.samples
+        screen.facts({"Batch": str(stored.folder), "Tasks": f"{count}, {terms}"})
+        budget = "" if stored.manifest.dry_run else words.limits(stored.manifest)
+    if budget:
+        screen.facts({"Replies": endpoint.label if endpoint else "from files", "Budget": budget})
+    screen.facts(figures.steering_facts(stored.header.steering))
 
 
 def _measured(screen: Screen, machine: Machine, preparation: Preparation) -> None:
@@ -48,7 +57,9 @@ def dry_run(screen: Screen, result: "DryRun", *, with_requests: bool) -> None:
     screen.line("Nothing was sent, and no run was stored.")
 
 
-def summary(screen: Screen, run: Run, target: Target, author: Author) -> None:
+def summary(screen: Screen, run: Run | Batch, target: Target, author: Author) -> None:
+    if isinstance(run, Batch):
+        return batch_views.summary(screen, run, target, author)
     is_waiting = run.header.stop == "waiting"
     screen.line()
     if run.arrived or not is_waiting:
@@ -78,8 +89,7 @@ def after_demo(screen: Screen, task: Path) -> None:
     screen.line("  ", (wording.command("optimize", task, "--model", "MODEL"), "cyan"))
 
 
-def overview(screen: Screen, run: Run) -> None:
-    describe(screen, run)
+def attempts(screen: Screen, run: Run) -> None:
     best = run.best
     for note in dict.fromkeys([*run.preparation.notes, *(best.result.notes if best and best.result else [])]):
         screen.line(("Note: ", "yellow"), note)

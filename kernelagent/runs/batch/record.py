@@ -20,6 +20,8 @@ class Limits(Budget):
     task_minutes: float | None = Field(default=None, gt=0, le=1e6)
     max_requests: int = Field(default=16, ge=1, le=512)
     """Under way at once."""
+    samples: int = Field(default=1, ge=1, le=1000)
+    """Independent searches of each task. Each is an entry, with a task's budgets."""
 
     @property
     def per_task(self) -> Budget:
@@ -39,7 +41,7 @@ class Entry(BaseModel):
 
     number: int = Field(ge=1)
     name: str
-    """Such as `level1/19_ReLU.py`."""
+    """Such as `level1/19_ReLU.py`, or `level1/19_ReLU.py#2` for a sample."""
     error: str | None = None
     refused: bool = False
     """The error lies in the task, not in the endpoint or the machine."""

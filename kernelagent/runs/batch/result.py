@@ -3,28 +3,29 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
 from kernelagent.errors import UsageError
-from kernelagent.runs.batch.record import Batch, BatchStop, Entry
+from kernelagent.runs.batch.record import Batch, BatchStop, Entry, Limits
 from kernelagent.runs.batch.scores import Score, score
 from kernelagent.runs.batch.store import has_run, run_folder
-from kernelagent.runs.exchange import Usage
+from kernelagent.runs.exchange import EndpointSettings, Usage
 from kernelagent.runs.figures import floor_ms, operator_shares
 from kernelagent.runs.record import Run, Stop, total_usage
 from kernelagent.runs.result import result_of
 from kernelagent.runs.store import read_run
 from kernelagent.schema.baselines import BaselineTimes
 from kernelagent.schema.floor import share_of_floor
+from kernelagent.schema.settings import JudgeSettings
 from kernelagent.schema.verdict import Verdict
-from kernelagent.tasks.discovery import matches
+from kernelagent.tasks.discovery import matches, split_sample
 
 State = Literal["correct", "none_correct", "qualified", "refused", "failed", "unfinished", "waiting", "not_begun"]
 
 
 class TaskResult(BaselineTimes, BaseModel):
     task: str
-    """Its name in the batch, such as `level1/19_ReLU.py`."""
+    """Its name in the batch, such as `level1/19_ReLU.py`; for a sample, `level1/19_ReLU.py#2`."""
     state: State
     """`refused`: the task is broken or unverifiable. `failed`: the endpoint or the machine failed on it."""
     best: Verdict | None = None
@@ -40,6 +41,7 @@ class TaskResult(BaselineTimes, BaseModel):
     slowest_share: float | None = None
     """Of the time that eager's operators take."""
     attempts: list[Verdict] = []
+    models: list[str] = []
     usage: Usage = Usage()
     stop: Stop | None = None
 
@@ -57,6 +59,19 @@ class BatchResult(BaseModel):
     summary: Summary
     dry_run: bool
     stop: BatchStop | None
+    settings: JudgeSettings
+    endpoint: EndpointSettings | None
+    limits: Limits
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def pass_at(self) -> dict[int, float]:
+        return self.summary.overall.pass_at
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def fast_p_at(self) -> dict[int, dict[str, float]]:
+        return self.summary.overall.headline.fast_p_at
 
     @property
     def cost(self) -> float:
@@ -71,11 +86,8 @@ class BatchReplay(BatchResult):
 
 
 def batch_result(batch: Batch) -> BatchResult:
-    manifest = batch.manifest
-    tasks = [task_result(batch, entry) for entry in manifest.tasks]
-    return BatchResult(
-        run=batch.folder, tasks=tasks, summary=summary_of(tasks), dry_run=manifest.dry_run, stop=manifest.stop
-    )
+    tasks = [task_result(batch, entry) for entry in batch.manifest.tasks]
+    return BatchResult.model_validate(dict(batch.manifest, run=batch.folder, tasks=tasks, summary=summary_of(tasks)))
 
 
 def task_result(batch: Batch, entry: Entry) -> TaskResult:
@@ -102,6 +114,7 @@ def task_result(batch: Batch, entry: Entry) -> TaskResult:
         slowest_operator=next(iter(shares), None),
         slowest_share=max(shares.values(), default=None),
         attempts=result.attempts,
+        models=result.models,
         usage=run.usage,
         stop=run.header.stop,
     )
@@ -123,7 +136,14 @@ def summary_of(tasks: list[TaskResult]) -> Summary:
 
 
 def score_of(name: str, tasks: list[TaskResult]) -> Score:
-    return score(name, [task.best for task in tasks], total_usage(task.usage for task in tasks))
+    samples: dict[str, list[Verdict | None]] = {}
+    for task in tasks:
+        samples.setdefault(split_sample(task.task)[0], []).append(task.best)
+    return score(name, list(samples.values()), total_usage(task.usage for task in tasks))
+
+
+def models_in(tasks: list[TaskResult]) -> list[str]:
+    return list(dict.fromkeys(model for task in tasks for model in task.models))
 
 
 def find_task(batch: Batch, name: str) -> Path:

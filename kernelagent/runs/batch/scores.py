@@ -1,5 +1,6 @@
 """The figures for a set of tasks."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -21,14 +22,18 @@ class Speeds(BaseModel):
     median: float | None
     fast_p: dict[str, float]
     """For each p, the share of all tasks that are correct with a speed-up above p."""
+    fast_p_at: dict[int, dict[str, float]]
+    """By k and p: the chance of that for any of a task's k samples."""
 
 
 class Score(BaseModel):
     name: str
     tasks: int
-    """All of them: the refused, the failed and the unfinished too."""
+    """All of them: the refused, the failed and the unfinished too. Each sample counts."""
     correct: int
     share_correct: float
+    pass_at: dict[int, float]
+    """By k: the unbiased estimate of the chance that any of a task's k samples is correct."""
     eager: Speeds
     compile: Speeds | None
     """None if no task has this speed-up, as with those below."""
@@ -36,27 +41,44 @@ class Score(BaseModel):
     tf32: Speeds | None
     usage: Usage
 
+    @property
+    def headline(self) -> Speeds:
+        return self.best or self.eager
 
-def score(name: str, winners: Sequence[Verdict | None], usage: Usage) -> Score:
-    """`winners` has each task's best correct candidate, or None."""
-    correct = [verdict.speedup for verdict in winners if verdict]
-    speeds = {name: _speeds([getattr(each, name) for each in correct], len(winners)) for name in Speedup.model_fields}
+
+def score(name: str, tasks: Sequence[Sequence[Verdict | None]], usage: Usage) -> Score:
+    """For each sample of each task, `tasks` has the best correct candidate, or None."""
+    passed = [[verdict is not None for verdict in samples] for samples in tasks]
+    count, correct = sum(map(len, passed)), sum(map(sum, passed))
+    speeds = {name: _speeds(tasks, name) for name in Speedup.model_fields}
     return Score(
         name=name,
-        tasks=len(winners),
-        correct=len(correct),
-        share_correct=len(correct) / len(winners),
+        tasks=count,
+        correct=correct,
+        share_correct=correct / count,
+        pass_at=pass_at(passed),
         usage=usage,
         eager=speeds.pop("eager"),
         **{name: each if each.measured else None for name, each in speeds.items()},
     )
 
 
-def _speeds(speedups: list[float | None], tasks: int) -> Speeds:
-    known = [speedup for speedup in speedups if speedup and speedup > 0]
+def pass_at(tasks: Sequence[Sequence[bool]]) -> dict[int, float]:
+    """By k, the share of a task's subsets of k samples in which one passed, as the mean over the tasks."""
+    return {
+        k: statistics.fmean(1 - math.comb(each.count(False), k) / math.comb(len(each), k) for each in tasks)
+        for k in range(1, min(map(len, tasks)) + 1)
+    }
+
+
+def _speeds(tasks: Sequence[Sequence[Verdict | None]], baseline: str) -> Speeds:
+    speedups = [[(each and getattr(each.speedup, baseline)) or 0 for each in samples] for samples in tasks]
+    known = [speedup for samples in speedups for speedup in samples if speedup > 0]
+    fast = {p: pass_at([[each > float(p) for each in samples] for samples in speedups]) for p in THRESHOLDS}
     return Speeds(
         measured=len(known),
         geometric_mean=statistics.geometric_mean(known) if known else None,
         median=statistics.median(known) if known else None,
-        fast_p={p: sum(speedup > float(p) for speedup in known) / tasks for p in THRESHOLDS},
+        fast_p={p: sum(speedup > float(p) for speedup in known) / sum(map(len, tasks)) for p in THRESHOLDS},
+        fast_p_at={k: {p: fast[p][k] for p in THRESHOLDS} for k in fast["0"]},
     )

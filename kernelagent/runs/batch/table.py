@@ -3,8 +3,9 @@
 import csv
 import io
 
-from kernelagent.runs.batch.result import BatchResult, TaskResult, score_of
+from kernelagent.runs.batch.result import BatchResult, TaskResult, models_in, score_of
 from kernelagent.runs.batch.scores import THRESHOLDS, Score
+from kernelagent.runs.figures import MODEL_SETTINGS, model_settings
 from kernelagent.runs.wording import printable
 from kernelagent.schema.verdict import Speedup
 
@@ -18,6 +19,7 @@ _COLUMNS = [
     *_PROFILE,
     *["graph_ms", "best_baseline", "best_baseline_ms"],
     *(f"{baseline}_{figure}" for baseline in ("best", "tf32") for figure in _SPEEDS),
+    *["model", "answered_by", *MODEL_SETTINGS, "precision", "mode", "dtype", "samples"],
 ]
 SIGNATURE = ",".join(_COLUMNS[:6])
 
@@ -26,10 +28,13 @@ def render_table(result: BatchResult) -> str:
     rows = [_task_row(task) for task in result.tasks]
     rows += [_score_row("folder", folder) for folder in result.summary.folders]
     rows.append(_score_row("overall", result.summary.overall))
+    terms = dict(result.settings) | model_settings(result.endpoint) | {"samples": result.limits.samples}
+    terms |= {"model": result.endpoint and result.endpoint.model, "answered_by": " ".join(models_in(result.tasks))}
+    passes = [f"pass_at_{k}" for k in result.pass_at]
     text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS, extrasaction="ignore", lineterminator="\n")
+    writer = csv.DictWriter(text, _COLUMNS + passes, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
+    writer.writerows({column: _cell(value) for column, value in (terms | row).items()} for row in rows)
     return text.getvalue()
 
 
@@ -46,6 +51,7 @@ def _task_row(task: TaskResult) -> dict[str, object]:
         "compile_ms": baselines.compile_ms,
         "attempts": len(task.attempts),
         "device": task.device,
+        "answered_by": " ".join(task.models),
         "error": task.error,
         **task.model_dump(include=set(_PROFILE)),
     }
@@ -53,6 +59,7 @@ def _task_row(task: TaskResult) -> dict[str, object]:
 
 def _score_row(scope: str, score: Score) -> dict[str, object]:
     row: dict[str, object] = {"scope": scope, **dict(score), **dict(score.usage)}
+    row |= {f"pass_at_{k}": share for k, share in score.pass_at.items()}
     for baseline in Speedup.model_fields:
         if speeds := getattr(score, baseline):
             figures = [speeds.measured, speeds.geometric_mean, speeds.median, *speeds.fast_p.values()]

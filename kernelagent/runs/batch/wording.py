@@ -8,6 +8,7 @@ from kernelagent.runs.batch.result import Summary, TaskResult
 from kernelagent.runs.batch.scores import THRESHOLDS, Score, Speeds
 from kernelagent.runs.exchange import Usage
 from kernelagent.runs.figures import floor_share, share
+from kernelagent.tasks.discovery import split_sample
 
 STOPS = {
     "done": "Every task has had its turn.",
@@ -34,9 +35,10 @@ def limits(manifest: Manifest) -> str:
     cost = f"${limits.max_cost:g}" if limits.max_cost else "no cost limit"
     time = f"{limits.max_minutes:g} minutes" if limits.max_minutes else "no time limit"
     attempts, _, others = wording.budget(limits.per_task).partition(", ")
+    each = "each task" if limits.samples == 1 else f"each of a task's {limits.samples} samples"
     if manifest.shares_replies:
-        return f"each task {others}; in total {attempts}, {cost}, {time}"
-    return f"each task {attempts}, {others}; in total {cost}, {time}"
+        return f"{each} {others}; in total {attempts}, {cost}, {time}"
+    return f"{each} {attempts}, {others}; in total {cost}, {time}"
 
 
 def state(task: TaskResult) -> str:
@@ -45,7 +47,8 @@ def state(task: TaskResult) -> str:
 
 def states(tasks: list[TaskResult]) -> str:
     counts = ", ".join(f"{count} {name}" for name, count in Counter(map(state, tasks)).most_common())
-    return f"{len(tasks)} task{'s' * (len(tasks) != 1)}: {counts}"
+    noun = "sample" if any(split_sample(task.task)[1] for task in tasks) else "task"
+    return f"{len(tasks)} {noun}{'s' * (len(tasks) != 1)}: {counts}"
 
 
 def devices(tasks: list[TaskResult]) -> str:
@@ -85,7 +88,18 @@ def score_tables(summary: Summary) -> dict[str, list[list[str]]]:
     for name, title in _OVER.items():
         if getattr(summary.overall, name):
             tables[f"Speed-up over {title}"] = [heading, *(_speed_row(s, getattr(s, name)) for s in scores)]
+    if len(summary.overall.pass_at) > 1:
+        tables["With k samples of each task, over PyTorch's best"] = _sample_rows(summary.overall)
     return tables
+
+
+def _sample_rows(score: Score) -> list[list[str]]:
+    """For the powers of two, and for all samples."""
+    rows = [["k", "pass@k", *(f"fast_{p}" for p in THRESHOLDS)]]
+    for k, passing in score.pass_at.items():
+        if k.bit_count() == 1 or k == len(score.pass_at):
+            rows.append([str(k), *(f"{part:.0%}" for part in (passing, *score.headline.fast_p_at[k].values()))])
+    return rows
 
 
 def _speed_row(score: Score, speeds: Speeds | None) -> list[str]:

@@ -45,7 +45,7 @@ def chart_of(run: Run) -> Chart:
     highest, floor = max(height for height in heights if height < 1e9), _level(run, figures.floor_ms(run.preparation))
     floor_fits = floor is not None and floor <= HEADROOM * highest
     highest = 1.08 * max(highest, floor if floor and floor_fits else 0)
-    step = _round_step(highest / 5)
+    step = round_step(highest / 5)
     steps = math.ceil(highest / step)
 
     def y(speedup: float) -> float:
@@ -76,7 +76,7 @@ def _level(run: Run, time: float | None) -> float | None:
     return best / time if best and time else None
 
 
-def _round_step(least: float) -> float:
+def round_step(least: float) -> float:
     power = 10.0 ** math.floor(math.log10(least))
     return next(power * factor for factor in (1, 2, 2.5, 5, 10) if power * factor >= least)
 

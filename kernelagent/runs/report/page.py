@@ -11,11 +11,12 @@ from kernelagent.runs import figures, wording
 from kernelagent.runs.batch import table
 from kernelagent.runs.batch import wording as batch_wording
 from kernelagent.runs.batch.record import Batch
-from kernelagent.runs.batch.result import batch_result
+from kernelagent.runs.batch.result import batch_result, models_in
 from kernelagent.runs.folder import Folder
 from kernelagent.runs.record import Attempt, Run
-from kernelagent.runs.report import chart, tables
+from kernelagent.runs.report import chart, curves, tables
 from kernelagent.runs.report.diff import unified_diff
+from kernelagent.runs.result import models_of
 from kernelagent.runs.store import read_run
 from kernelagent.schema.floor import share_of_floor
 
@@ -37,36 +38,32 @@ def _template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     templates.filters["size"] = figures.size
+    templates.globals.update(say=wording, figures=figures, tables=tables, diff=_diff, signature=SIGNATURE)
     return templates.get_template(name)
 
 
 def render_report(run: Run) -> str:
-    diffs = {attempt.id: _diff(run, attempt) for attempt in run.attempts}
     return _template("page.html.jinja").render(
         run=run,
         best=run.best,
         share=share_of_floor(run.preparation, run.best.result) if run.best and run.best.result else None,
-        say=wording,
-        figures=figures,
-        tables=tables,
-        diffs=diffs,
+        models=models_of(run),
         chart=chart.chart_of(run),
         frame=chart,
-        signature=SIGNATURE,
     )
 
 
 def _render_batch(batch: Batch) -> str:
     result = batch_result(batch)
-    winners = {task.task: best.code for task in result.tasks if task.run and (best := read_run(task.run).best)}
     return _template("batch.html.jinja").render(
         name=batch.folder.absolute().name,
         manifest=batch.manifest,
         result=result,
-        winners=winners,
-        say=wording,
+        models=models_in(result.tasks),
+        read_run=read_run,
+        curves=curves.curves_of(read_run(task.run) for task in result.tasks if task.run),
+        plot=curves,
         words=batch_wording,
-        signature=SIGNATURE,
     )
 
 

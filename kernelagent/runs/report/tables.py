@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from kernelagent.runs import figures, wording
+from kernelagent.runs.batch.result import BatchResult
+from kernelagent.runs.batch.wording import task_rows
 from kernelagent.schema.preparation import Preparation
 from kernelagent.schema.profile import Floor, Kernel, Profile, Rates, Trace
 from kernelagent.schema.verdict import Verdict
@@ -14,6 +16,7 @@ class Cell(NamedTuple):
     """A class in page.css."""
     share: float = 0
     """How much of its bar is filled."""
+    anchor: str = ""
 
 
 Rows = list[list[str | Cell]]
@@ -69,6 +72,15 @@ def sizes(preparation: Preparation, verdict: Verdict) -> Rows:
         marked = Cell(f"{speedup}: slower", "bad") if each.timing.is_slower else speedup
         rows.append([figures.size(each.size), *times, marked, figures.floor_share(share)])
     return rows
+
+
+def tasks(result: BatchResult) -> Rows:
+    """Each name leads to the task's attempts."""
+    heading, *rows = task_rows(result.tasks, dry_run=result.dry_run)
+    linked: Rows = [[*heading]]
+    for number, (task, row) in enumerate(zip(result.tasks, rows, strict=True), 1):
+        linked.append([Cell(task.task, "", anchor=f"task-{number}" if task.run else ""), *row[1:]])
+    return linked
 
 
 def floor(least: Floor) -> str:
