@@ -114,6 +114,12 @@ def _test_kernel(observer: Observer) -> Iterator[Finding]:
     with opening.open_evaluator("auto", known_good.SETTINGS) as evaluator:
         try_known_good(evaluator, observer)
         yield _ok("Test kernel", f"built, checked and timed on {evaluator.machine.name}")
+        if evaluator.machine.kind == "cuda":
+            try:
+                try_known_good(evaluator, observer, "triton")
+                yield _ok("Triton", "a test kernel was compiled, checked and timed")
+            except KernelAgentError as error:
+                yield _note("Triton", f"For candidates in Triton: {error}")
 
 
 def _model() -> Finding:

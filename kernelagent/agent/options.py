@@ -99,13 +99,14 @@ def read_options(default_baseline: str, /, **given: Any) -> Options:
     """Each keyword is named for the field that it sets. None stands for an option that was not given."""
     given["baseline"] = given.get("baseline") or default_baseline
     given["endpoint"] = checked(EndpointSettings, **given)
+    steering = read_steering(given.get("hint") or [], given.get("start_from") or [], given.get("templates"))
     return checked(
         Options,
         settings=checked(JudgeSettings, **given),
         target=checked(Target, **given),
         author=checked(Author, **given),
         limits=checked(Limits, **given),
-        steering=read_steering(given.get("hint") or [], given.get("start_from") or [], given.get("templates")),
+        steering=checked(Steering, **dict(steering) | {"language": given.get("language")}),
         run_dir=given.get("run_dir") or None,
         dry_run=given.get("dry_run"),
     )

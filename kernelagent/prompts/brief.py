@@ -47,3 +47,5 @@ class Brief(BaseModel):
     hints: list[str] = []
     templates: dict[str, str] = {}
     """The user's own, by name."""
+    language: str | None = None
+    """As `--language` names it."""

@@ -6,11 +6,14 @@ _WORTH_A_NOTE = 0.03
 """Of eager's time. It is low, since a small share grows once the large ones are dealt with."""
 _WORTH_A_KERNEL = 0.2
 """The share from which products are worth the long note on how to write them."""
+_ONLY_FOR_CUDA = ("matmul", "mma", "hopper", "wgmma", "dependent_launch", "generation", "memory", "direct", "scans")
 
 
-def notes_for(traits: Traits) -> list[str]:
+def notes_for(traits: Traits, language: str = "cuda") -> list[str]:
     """Their names, the most useful first."""
     weights = _on_a_gpu(traits) if traits.gpu else _on_a_cpu(traits)
+    if language == "triton":
+        weights |= dict.fromkeys(_ONLY_FOR_CUDA, 0) | {"triton": 1}
     return sorted((name for name in weights if weights[name] >= _WORTH_A_NOTE), key=lambda name: -weights[name])
 
 

@@ -12,7 +12,8 @@ from kernelagent.prompts.directions import direction_for
 from kernelagent.prompts.ledger import ledger_of
 from kernelagent.prompts.notes import notes_for
 from kernelagent.prompts.traits import traits_of
-from kernelagent.sandbox.languages import language_for
+from kernelagent.sandbox.languages import languages_for
+from kernelagent.sandbox.languages.language import Language
 from kernelagent.schema.baselines import title
 
 SECTIONS = ("rules", "example", "task", "device", "profile", "notes", "hints", "ledger", "parent", "request")
@@ -51,16 +52,25 @@ def _is_sound(tried: Tried) -> bool:
 
 def _of_the_task(brief: Brief, detail: Detail) -> dict[str, object]:
     traits, preparation = traits_of(brief), brief.preparation
+    language = _language(brief)
     by_time = preparation.slowest_first[::-1]
     return {
         "detail": detail,
         "traits": traits,
-        "language": language_for(brief.machine.kind),
-        "notes": notes_for(traits)[: detail.notes],
+        "language": language,
+        "notes": notes_for(traits, language.name)[: detail.notes],
         "imported": _imported(brief, detail.imported),
         "smallest": by_time[0] if by_time else None,
         "slowest": by_time[-1] if by_time else None,
     }
+
+
+def _language(brief: Brief) -> Language:
+    """Where there is a choice, new ideas take turns, and each stays in its language."""
+    choices = languages_for(brief.machine.kind, brief.language)
+    if brief.parent is None:
+        return choices[brief.direction % len(choices)]
+    return next((each for each in choices if each.is_in(brief.parent.code or "")), choices[0])
 
 
 def _of_this_request(brief: Brief, detail: Detail, parent: Tried | None, goal: Goal) -> dict[str, object]:

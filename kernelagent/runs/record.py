@@ -49,9 +49,11 @@ class Steering(BaseModel):
     """The text of each of the user's own prompt templates, by the name of the one that it replaces."""
     start_from: list[str] = []
     """The source of each candidate to judge before the next request, and to build on."""
+    language: Literal["cuda", "triton", "any"] | None = None
+    """What kernels are asked for on a GPU. None: it was never said, so CUDA."""
 
     def plus(self, more: "Steering") -> "Steering":
-        """Hints and candidates add up, and templates replace. An empty hint drops those before it."""
+        """Hints and candidates add up, and the rest replaces. An empty hint drops those before it."""
         hints: list[str] = []
         for hint in [*self.hints, *more.hints]:
             hints = [*hints, hint] if hint else []
@@ -59,6 +61,7 @@ class Steering(BaseModel):
             hints=list(dict.fromkeys(hints)),
             templates=more.templates or self.templates,
             start_from=list(dict.fromkeys([*self.start_from, *more.start_from])),
+            language=more.language or self.language,
         )
 
 

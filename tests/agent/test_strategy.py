@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 from sample_runs import TASK, bench, header, stored_run, verdict, with_floor
 
+from kernelagent.agent.options import read_options
 from kernelagent.agent.search.requests import requests_for
 from kernelagent.agent.search.stopping import reason_to_stop
 from kernelagent.agent.search.strategy import next_round
+from kernelagent.errors import UsageError
 from kernelagent.runs.exchange import Reply, Usage
 from kernelagent.runs.record import Attempt, Budget, Run, Steering
 from kernelagent.runs.store import open_run, read_run
@@ -147,6 +149,15 @@ def prompts(run):
 def test_requests_follow_from_the_record_alone():
     run = stored_run("run", "wrong", 1.5)
     assert prompts(run) == prompts(read_run(run.folder.rename("moved")))
+
+
+def test_the_language_is_stored_until_another_is_given():
+    steering = read_options("best", language="triton").steering.plus(read_options("best").steering)
+    run = read_run(stored_run("run", "wrong", on=with_floor(), steering=steering).folder)
+    assert "expert in Triton" in requests_for(run, next_round(run)[0])[0].messages[0].content
+    assert steering.plus(Steering(language="cuda")).language == "cuda"
+    with pytest.raises(UsageError, match="Bad value for --language"):
+        read_options("best", language="rust")
 
 
 def test_our_own_failure_is_never_shown():

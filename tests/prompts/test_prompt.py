@@ -161,6 +161,24 @@ def test_only_the_variants_that_are_checked_are_named():
     assert "inputs: its own; zeros; zero rows. Use stable formulas. Mind 0 / 0. Each single" in prompt
 
 
+@pytest.mark.parametrize(
+    ("more", "title"),
+    [
+        ({"direction": 1}, "CUDA"),
+        ({"language": "triton"}, "Triton"),
+        ({"language": "triton", "machine": CPU}, "C++"),
+        ({"language": "any"}, "CUDA"),
+        ({"language": "any", "direction": 1}, "Triton"),
+        ({"language": "any", "parent": tried(1, 2.0, code="@triton.jit")}, "Triton"),
+        ({"language": "any", "parent": tried(1, 2.0, code="load_inline()"), "direction": 1}, "CUDA"),
+    ],
+)
+def test_the_language_that_is_asked_for(more, title):
+    prompt = text(brief(MATMUL, dtype="bfloat16", **more))
+    assert prompt.startswith(f"You are an expert in {title}")
+    assert ("```cuda" in prompt) == (title == "CUDA") and ("## Triton" in prompt) == (title == "Triton")
+
+
 def test_a_range_of_sizes():
     sizes = [
         ListedSize(size={"seq": 2048}, baselines_ms={"eager": 4}, profile=profile(MATMUL, RELU)),

@@ -76,8 +76,8 @@ torch::Tensor lt_linear(torch::Tensor, torch::Tensor, torch::Tensor, bool, int64
 """
 
 
-def example(machine):
-    return fenced_blocks(prompts_for(brief(machine=machine))[0].system)[-1].code
+def example(machine, **more):
+    return fenced_blocks(prompts_for(brief(machine=machine, **more))[0].system)[-1].code
 
 
 def recipes(language, machine=ADA):
@@ -143,8 +143,9 @@ def assert_recipes_right(gpu, init, inputs, arguments, reference, forward):
 
 
 @pytest.mark.gpu
-def test_the_cuda_example_is_right(gpu):
-    assert_right(gpu, NORMALIZE, example(GPU))
+@pytest.mark.parametrize("language", ["cuda", "triton"])
+def test_the_gpu_example_is_right(gpu, language):
+    assert_right(gpu, NORMALIZE, example(GPU, language=language))
 
 
 @pytest.mark.gpu

@@ -62,6 +62,7 @@ def brief_for(run: Run, plan: Plan) -> Brief:
         trace=run.bench.trace,
         hints=run.header.steering.hints,
         templates=run.header.steering.templates,
+        language=run.header.steering.language,
     )
 
 

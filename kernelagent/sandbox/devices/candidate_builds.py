@@ -14,7 +14,6 @@ from kernelagent.sandbox.harness.protocol import Assignment, Job, NeedsBuild
 from kernelagent.sandbox.isolation.confinement.policy import Policy
 from kernelagent.sandbox.isolation.processes.channel import ChannelClosed
 from kernelagent.sandbox.isolation.processes.warm import Warm
-from kernelagent.sandbox.languages import language_for
 
 MAX_BUILDS = 32
 _PROBE_SECONDS = 10
@@ -42,7 +41,7 @@ class CandidateBuilds:
         return max(methods, key=lambda method: method == "stock", default=None)
 
     def probe(self, warm: Warm, policy: Policy) -> None:
-        with warm.spawn(language_for(self._job.kind).probe, policy) as probe:
+        with warm.spawn("kernelagent.sandbox.worker.build_probe:serve", policy) as probe:
             requests = {}
             # Whatever stopped the probe will stop the worker too, which says why.
             with suppress(ChannelClosed, TimeoutError):

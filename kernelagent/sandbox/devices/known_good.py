@@ -2,7 +2,7 @@
 
 import secrets
 
-from kernelagent.sandbox.languages import language_for
+from kernelagent.sandbox.languages import languages_for
 from kernelagent.schema.settings import JudgeSettings
 from kernelagent.schema.task import Task
 
@@ -29,8 +29,8 @@ def task(number: int) -> Task:
     return Task(filename=f"known_good_{number}.py", source=_TASK)
 
 
-def candidate(kind: str) -> str:
-    return language_for(kind).known_good.replace("{mark}", _MARK)
+def candidate(kind: str, language: str | None = None) -> str:
+    return languages_for(kind, language)[0].known_good.replace("{mark}", _MARK)
 
 
 def is_its_task(task: Task) -> bool:

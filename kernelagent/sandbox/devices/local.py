@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self, Unpack
 
 from kernelagent.errors import MachineError, TaskError
+from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.devices import gpus, known_good, sanitizer, user_paths
 from kernelagent.sandbox.devices.candidate_builds import MAX_BUILDS, CandidateBuilds, side_by_side
 from kernelagent.sandbox.devices.judge_handle import JudgeHandle
@@ -21,7 +22,6 @@ from kernelagent.sandbox.isolation.confinement.cgroups import host_cores, host_m
 from kernelagent.sandbox.isolation.confinement.policy import GIB, Limits, Policy
 from kernelagent.sandbox.isolation.processes.channel import ChannelClosed
 from kernelagent.sandbox.isolation.processes.warm import Warm
-from kernelagent.sandbox.languages import language_for
 from kernelagent.schema.baselines import BASELINES
 from kernelagent.schema.preparation import Machine, Preparation
 from kernelagent.schema.profile import Rates, Trace
@@ -52,7 +52,7 @@ class LocalEvaluator:
         self._kind: Kind = "cuda" if self._gpu else "cpu"
         self._warm = Warm(self._gpu.uuid if self._gpu else None, confined=confined)
         capability = self._gpu.capability if self._gpu else None
-        self._builder = language_for(self._kind).builder(self._warm, capability, cache_folder())
+        self._builder = Builder(self._warm, capability, cache_folder())
         self._judges: dict[str, JudgeHandle] = {}
         self._rates: Rates | None = None
         """Measured by the first judge that had the device to itself."""

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.languages.language import Language
 
 _CANDIDATE = """\
@@ -48,6 +47,7 @@ torch::Tensor twice(torch::Tensor x) {
 
 # The flags of the known-good kernels are those of the examples, so they precompile the headers that candidates need.
 CPP = Language(
+    name="cpp",
     kind="cpu",
     title="C++ for CPUs",
     how_to_build="builds its C++ code with `torch.utils.cpp_extension.load_inline`",
@@ -58,12 +58,10 @@ CPP = Language(
     example="example_cpu.py.txt",
     kernel_pattern=r"\bload_inline[ \t]*+\(",
     known_good=_CANDIDATE.format(source=_CPP, arguments='source, extra_cflags=["-O3", "-fopenmp"]'),
-    builder=Builder,
-    probe="kernelagent.sandbox.worker.build_probe:serve",
-    watcher="kernelagent.sandbox.worker.extensions:Extensions",
 )
 CUDA = replace(
     CPP,
+    name="cuda",
     kind="cuda",
     title="CUDA",
     how_to_build="builds its CUDA kernels with `torch.utils.cpp_extension.load_inline`",

@@ -1,19 +1,13 @@
-"""The seam between a kernel language and the rest: how it is asked for, built, and seen to run."""
+"""The seam between a kernel language and the rest: how it is asked for, and seen to run."""
 
-import pkgutil
-from collections.abc import Callable
+import re
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-from kernelagent.sandbox.build.builder import Builder
-from kernelagent.sandbox.isolation.processes.warm import Warm
 
 
 @dataclass(frozen=True)
 class Language:
-    """What imports torch is named as `module:name`, since the main process never imports it."""
-
+    name: str
+    """For `--language`."""
     kind: str
     """Of the device that it runs on."""
 
@@ -26,18 +20,15 @@ class Language:
     pitfalls: tuple[str, ...]
     example: str
     """A file in prompts/templates."""
-    kernel_pattern: str
-    """Finds the code blocks of a reply that hold its kernels."""
 
-    # How it is built, and seen to run.
+    # How it is seen to run.
+    kernel_pattern: str
+    """Finds its kernels in a candidate, or in a block of a reply."""
     known_good: str
     """A candidate that is right for `x + x`. It has `{mark}` in a comment of its kernel."""
-    builder: Callable[[Warm, str | None, Path], Builder]
-    """Checks for the compilers, and builds ahead of a candidate's turn on the device."""
-    probe: str
-    """The confined process that learns what a candidate will build."""
-    watcher: str
-    """The class that hands a candidate its builds in a worker, and notes the calls into them."""
+    watcher: str | None = None
+    """If `load_inline` does not build it: the function, as `module:name`, that reports its launches to a worker's
+    `Extensions`. It is only named, since the main process never imports torch."""
 
-    def watch(self, *arguments: Any) -> Any:
-        return pkgutil.resolve_name(self.watcher)(*arguments)
+    def is_in(self, code: str) -> bool:
+        return re.search(self.kernel_pattern, code) is not None

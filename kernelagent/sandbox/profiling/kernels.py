@@ -7,14 +7,14 @@ from typing import NoReturn
 from kernelagent.sandbox.build.request import BuildRequest, Built
 from kernelagent.sandbox.harness import hardware
 from kernelagent.sandbox.harness.caller import Caller
-from kernelagent.sandbox.harness.fat_binaries import Compiled, kernels_in
+from kernelagent.sandbox.harness.fat_binaries import kernels_in
 from kernelagent.sandbox.harness.modules import explain
 from kernelagent.sandbox.harness.protocol import Failed, NeedsBuild
 from kernelagent.sandbox.harness.tracing import short_name, trace
 from kernelagent.sandbox.isolation.processes.channel import Channel
-from kernelagent.sandbox.languages import language_for
 from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Traced, Tracing
 from kernelagent.sandbox.profiling.standalone import model_and_arguments
+from kernelagent.sandbox.worker.extensions import Extensions
 
 
 def serve(channel: Channel) -> None:
@@ -23,21 +23,21 @@ def serve(channel: Channel) -> None:
         os._exit(0)
 
     order = channel.receive(Tracing)
-    language_for(order.assignment.job.kind).watch(order.assignment.builds, ask_for, lambda: True)
+    extensions = Extensions(order.assignment, ask_for, lambda: True)
     try:
-        channel.send(_trace(order))
+        channel.send(_trace(order, extensions))
     except Exception as error:  # noqa: BLE001 - the candidate's code, or a profiler that this machine does not allow
         channel.send(Failed(status="runtime_error", message=explain(error)))
 
 
-def _trace(order: Tracing) -> Traced:
+def _trace(order: Tracing, extensions: Extensions) -> Traced:
     device = hardware.start(order.assignment.job)
     model, arguments = model_and_arguments(order.assignment, device.device, size=order.size or None)
     for _ in range(WARM_UP_CALLS):
         Caller(device).time(model, arguments)
-    own: dict[str, Compiled] = {}
+    own = dict(extensions.kernels)
     if device.device.type == "cuda":
         libraries = [built.library for built in order.assignment.builds.values() if isinstance(built, Built)]
-        own = {name: kernel for library in libraries for name, kernel in kernels_in(library).items()}
+        own |= {name: kernel for library in libraries for name, kernel in kernels_in(library).items()}
     found = trace(partial(model, *arguments), device, order.size, own if order.assignment.source else None)
     return Traced(trace=found, symbols={short_name(name): kernel.symbol for name, kernel in own.items()})

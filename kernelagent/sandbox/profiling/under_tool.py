@@ -15,9 +15,9 @@ from kernelagent.sandbox.harness import hardware
 from kernelagent.sandbox.isolation.confinement.layers import confine
 from kernelagent.sandbox.isolation.confinement.linux import give_up_privileges
 from kernelagent.sandbox.isolation.processes.channel import Channel
-from kernelagent.sandbox.languages import language_for
 from kernelagent.sandbox.profiling.messages import Launch, Log, Signal
 from kernelagent.sandbox.profiling.standalone import model_and_arguments
+from kernelagent.sandbox.worker.extensions import Extensions
 
 # Files, because a tool stands between the two processes and need not pass on any other channel.
 _ORDER, _READY, _LEASED = Path("launch.json"), Path("ready"), Path("leased")
@@ -54,7 +54,7 @@ def _examine(order: Launch) -> NoReturn:
     log = os.dup(1)
     os.dup2(2, 1)
     confine(order.policy, Path.home(), required=order.confinement_required)
-    language_for(assignment.job.kind).watch(assignment.builds, lambda *_: os._exit(1), lambda: True)
+    Extensions(assignment, lambda *_: os._exit(1), lambda: True)
     model, arguments = model_and_arguments(assignment, device.device, examination.variant, examination.size)
     for _ in range(examination.warm_up_calls):
         model(*arguments)

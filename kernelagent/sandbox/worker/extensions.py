@@ -1,6 +1,7 @@
 """Stands in for `load_inline`: loads what has been built, asks for what has not, and notes the calls into it."""
 
 import functools
+import pkgutil
 from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 from typing import Any, NoReturn
@@ -10,6 +11,9 @@ from torch.utils import cpp_extension
 
 from kernelagent.sandbox.build import loading
 from kernelagent.sandbox.build.request import BuildFailure, BuildRequest, Built
+from kernelagent.sandbox.harness.fat_binaries import Compiled
+from kernelagent.sandbox.harness.protocol import Assignment
+from kernelagent.sandbox.languages import LANGUAGES
 
 
 class Keys:
@@ -27,7 +31,7 @@ class Keys:
 class Extensions:
     def __init__(
         self,
-        builds: dict[str, Built | BuildFailure],
+        assignment: Assignment,
         on_miss: Callable[[str, BuildRequest], NoReturn],
         in_forward: Callable[[], bool],
     ) -> None:
@@ -38,10 +42,15 @@ class Extensions:
         """A call began or ended when no forward was under way."""
         self.failure: BuildFailure | None = None
         """The first build that the candidate asked for in vain."""
-        self._builds, self._on_miss, self._in_forward = builds, on_miss, in_forward
+        self.kernels: dict[str, Compiled] = {}
+        """Those that a language's watcher has seen compiled, by name."""
+        self._builds, self._on_miss, self._in_forward = assignment.builds, on_miss, in_forward
         self._keys = Keys()
         self._loaded: dict[str, ModuleType | str] = {}
         vars(cpp_extension).update(load_inline=self._load_inline, load=_refuse_files)
+        for language in LANGUAGES:
+            if language.watcher and language.is_in(assignment.source):
+                pkgutil.resolve_name(language.watcher)(self)
 
     def _load_inline(self, *args: Any, **kwargs: Any) -> ModuleType | str:
         request = BuildRequest.from_call(*args, **kwargs)
@@ -75,7 +84,7 @@ class Extensions:
             if name.startswith("__") and name != "__call__":
                 continue
             if isinstance(member, BuiltinFunctionType) or type(member).__name__ == "instancemethod":
-                setattr(owner, name, self._counted(member))
+                setattr(owner, name, self.counted(member))
             elif isinstance(member, type | ModuleType):
                 self._count_members(member)
 
@@ -85,9 +94,9 @@ class Extensions:
         name, _, overload = name.partition(".")
         packet = getattr(getattr(torch.ops, namespace), name)
         for operator in (packet, getattr(packet, overload or "default")):
-            operator._op = self._counted(operator._op)
+            operator._op = self.counted(operator._op)
 
-    def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             began_in_forward = self._in_forward()

@@ -39,10 +39,9 @@ from kernelagent.sandbox.harness.strides import has_strides, restrided
 from kernelagent.sandbox.harness.values import NotPlain, Outputs, describe, leaves
 from kernelagent.sandbox.harness.weights import State, gather, load_weights, sources
 from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
-from kernelagent.sandbox.languages import language_for
 from kernelagent.sandbox.worker import contract, surroundings
 from kernelagent.sandbox.worker.candidate import NoModel, make_model
-from kernelagent.sandbox.worker.extensions import BuildFailed
+from kernelagent.sandbox.worker.extensions import BuildFailed, Extensions
 
 
 def serve(channel: Channel) -> None:
@@ -78,9 +77,7 @@ class Worker:
         self.terms = channel.receive(Attach)
         self.caller.written = self.terms.mutable
         self.buffer = Buffer(self.hardware.device, self.terms.size, *channel.receive_fds(1))
-        self.extensions = language_for(assignment.job.kind).watch(
-            assignment.builds, self._ask_for, lambda: self.caller.calling
-        )
+        self.extensions = Extensions(assignment, self._ask_for, lambda: self.caller.calling)
         self.settings = contract.global_settings()
         self.module: ModuleType | None = None
         self.model = _idle_model([])
