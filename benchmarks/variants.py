@@ -46,7 +46,7 @@ class DirectChecks(Checks):
     def _call(self, inputs, like):
         if self.qualified.tight:
             self.hardware.release()
-        return self.reference.run(inputs, self.candidate)
+        return self.reference.run(inputs, self.reference.step.through(self.candidate))
 
     def _check_variant(self, size):
         if fault := super()._check_variant(size):

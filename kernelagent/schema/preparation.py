@@ -123,6 +123,20 @@ class Preparation(BaselineTimes, BaseModel):
     """Whether eager, at PyTorch's defaults, was seen to use TF32. None where float64 does not run."""
     keeps_inputs: bool = False
     """The reference was seen to leave its inputs as they are."""
+    written_inputs: list[str] = []
+    """The inputs that it writes to, such as `inputs[4]`."""
+    written: list[str] = []
+    """The module's own buffers and tensor attributes that forward writes to: a cache, running statistics."""
+    autocast: str | None = None
+    """The task's `AUTOCAST`, such as `bfloat16`. Forward runs under it, and the backward pass outside."""
+    gradients: list[str] = []
+    """With `--backward`: the inputs and the weights that get a gradient, such as `inputs[0]` and `norm.weight`."""
+    upstream: list[str] = []
+    """With `--backward`: the outputs that are given one."""
+    saved: list[Value] = []
+    """What eager saves for its backward pass beside inputs and weights, largest first, named by what made each."""
+    baselines_peak_bytes: dict[str, int] = {}
+    """With `--backward` on a GPU: as a verdict's `peak_bytes`, for each baseline that is a plain call."""
     profile: Profile | None = None
     sizes: list[ListedSize] = []
     """In the order of the task's `SIZES`; empty without one, as is `spans`."""

@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from kernelagent.schema.baselines import Level
 
@@ -30,6 +30,11 @@ class JudgeSettings(BaseModel):
     """Seconds for one candidate's running. Building and queueing don't count."""
     dtype: Dtype | None = None
     """The model and its floating inputs are cast to it. None leaves them as the task makes them."""
+
+    @model_validator(mode="after")
+    def _train_for_backward(self) -> Self:
+        self.mode = "train" if self.backward else self.mode
+        return self
 
 
 class UserData(BaseModel):

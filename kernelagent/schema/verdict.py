@@ -12,9 +12,11 @@ from kernelagent.schema.profile import Size
 
 Status = Literal["ok", "no_code", "build_error", "runtime_error", "timeout", "wrong", "rejected", "harness_error"]
 
-Property = Literal["stream", "capture", "instances", "weights", "nan"]
+Property = Literal["stream", "capture", "instances", "weights", "nan", "function"]
 """Of a drop-in. It works on its caller's stream; it can be captured in a CUDA graph if the reference can; its
-instances don't disturb each other; it reads the weights as they are at the call; and it hides no NaN."""
+instances don't disturb each other; it reads the weights as they are at the call; and it hides no NaN. With
+`--backward`, its forward is one `torch.autograd.Function` of the inputs and weights, which saves tensors through
+`save_for_backward` alone."""
 
 
 class Speedup(BaseModel):
@@ -107,6 +109,11 @@ class Verdict(BaseModel):
     """In a search, against the candidates that it has challenged."""
     extra_bytes: int | None = None
     """What the candidate holds between calls beyond the reference's weights: packed weights, workspaces, graphs."""
+    peak_bytes: int | None = None
+    """With `--backward` on a GPU: the most that a step takes beside inputs and weights, at the size where that is
+    highest. Its outputs, its gradients and `extra_bytes` count."""
+    baselines_peak_bytes: dict[str, int] = {}
+    """The same for the baselines, by their names."""
     accuracy: Accuracy | None = None
     seed: int | None = None
     """The weights and every input were drawn from it."""

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from trials import HEADER, assert_verdict, judge, module, task
 
+from kernelagent.sandbox.harness.hardware import Cpu
 from kernelagent.sandbox.harness.protocol import Assignment, Job
 from kernelagent.sandbox.judge.accuracy.domain import Guard
 from kernelagent.sandbox.judge.inputs import edits
 from kernelagent.sandbox.judge.refusal import Unfit
-from kernelagent.sandbox.profiling.standalone import model_and_arguments
+from kernelagent.sandbox.profiling.standalone import step_and_inputs
 from kernelagent.schema.settings import JudgeSettings
 
 ROWS = "torch.randn(32, 256)"
@@ -195,9 +196,9 @@ def test_a_tool_that_looks_for_the_crash_gets_the_same_kind_of_input(monkeypatch
     source = HEADER + module("ModelNew", "return x.index_select(0, y)", arguments="x, y")
     assignment = Assignment(job=Job(task=lookup, settings=JudgeSettings(), kind="cpu"), source=source, builds={})
     with torch.no_grad():
-        model, arguments = model_and_arguments(assignment, torch.device("cpu"), "special_integers")
+        step, batch = step_and_inputs(assignment, Cpu(), "special_integers")
         with pytest.raises(IndexError):
-            model(*arguments)
+            [step.module(*inputs.arguments()) for inputs in batch]
 
 
 def test_a_result_that_hangs_on_an_open_tie_is_not_checked_on_ties(evaluator):

@@ -4,12 +4,20 @@ import torch
 from torch import Tensor
 
 from kernelagent.sandbox.harness.buffer import footprint
+from kernelagent.sandbox.harness.protocol import GRADIENT, Terms
 from kernelagent.sandbox.harness.values import Outputs
 
 
-def aliases(outputs: Outputs, inputs: list[Tensor], weights: list[Tensor], earlier: Outputs) -> list[tuple[str, str]]:
-    """Pairs of an output's name, and in words what it shares memory with. `earlier` is of the call before."""
-    others = [(f"input tensor {index}", tensor) for index, tensor in enumerate(inputs)]
+def aliases(
+    outputs: Outputs, inputs: list[Tensor], terms: Terms, weights: list[Tensor], earlier: Outputs
+) -> list[tuple[str, str]]:
+    """Pairs of an output's name, and in words what it shares memory with. `earlier` is of the call before.
+
+    A gradient may be another, or the upstream one: autograd copies it where that matters.
+    """
+    others = [
+        (f"input tensor {index}", tensor) for index, tensor in enumerate(inputs[: len(inputs) - len(terms.upstream)])
+    ]
     others += [("a weight", tensor) for tensor in weights]
     found = set()
     for name, output in outputs.items():
@@ -18,7 +26,7 @@ def aliases(outputs: Outputs, inputs: list[Tensor], weights: list[Tensor], earli
         if not shared and any(_overlap(output, tensor) for tensor in earlier.values()):
             shared = {"an output of an earlier call"}
         found |= {(name, what) for what in shared}
-        others.append((name, output))
+        others += [] if name.startswith(GRADIENT) else [(name, output)]
     return sorted(found)
 
 

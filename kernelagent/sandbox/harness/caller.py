@@ -3,17 +3,17 @@
 import gc
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernelagent.sandbox.harness.buffer import Buffer, dense_strides, exact_copy, footprint
-from kernelagent.sandbox.harness.graphs import Model, Replay
+from kernelagent.sandbox.harness.buffer import Buffer, dense_strides, footprint
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.protocol import Turn
+from kernelagent.sandbox.harness.step import Steppable, afresh
 from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
 
 REHEARSAL_MS = 1.5
@@ -29,63 +29,57 @@ class Result(NamedTuple):
 
 
 class Caller:
-    def __init__(self, hardware: Hardware, written: Sequence[int] = ()) -> None:
+    def __init__(self, hardware: Hardware) -> None:
         """Binds the clock and the device's functions now, before a candidate could replace them."""
         self._hardware = hardware
         self._bound = hardware.flush, hardware.synchronize, time.perf_counter_ns
         self._copy = torch._C.TensorBase.copy_
         self.calling = False
-        self.written = written
-        """The inputs that the reference writes to."""
 
-    def time(self, model: Model, arguments: list[Any]) -> tuple[Any, int]:
+    def time(self, call: Callable[[], Any]) -> tuple[Any, int]:
         """The output, and the nanoseconds that a caller waits for it: on all streams, launches included."""
         flush, synchronize, clock = self._bound
         flush()
         synchronize()
         self.calling = True
         start = clock()
-        output = model(*arguments)
+        output = call()
         synchronize()
         nanoseconds = clock() - start
         self.calling = False
         return output, nanoseconds
 
-    def take_turn(self, models: list[Model], turn: Turn, buffer: Buffer, places: list[Outputs]) -> list[Result]:
-        """`models` has one for each of the turn's calls, the rehearsal included."""
-        batch = [buffer.inputs(call) for call in turn.all_calls]
-        counted = list(zip(models, batch, [inputs.arguments() for inputs in batch], places, strict=False))
-        call, results = self._timed if turn.timed else self._untimed, []
+    def take_turn(self, steps: Sequence[Steppable], turn: Turn, buffer: Buffer, places: list[Outputs]) -> list[Result]:
+        """`steps` has one for each of the turn's calls, the rehearsal included."""
+        batch, results = [buffer.inputs(call) for call in turn.all_calls], []
         with _undisturbed(turn.core):
             if turn.rehearsal:
-                self._rehearse(models[-1], batch[-1])
-            for model, inputs, arguments, to in counted:
-                with model.on(inputs) if isinstance(model, Replay) else nullcontext():
-                    results.append(self._result(inputs, *call(model, arguments, to), to))
+                self._rehearse(steps[-1], batch[-1])
+            for step, inputs, to in zip(steps, batch, places, strict=False):
+                with step.on(inputs) as call:
+                    results.append(
+                        self._result(inputs, *(self.time(call) if turn.timed else self._untimed(call, to)), to)
+                    )
             self._bound[1]()
         return results
 
-    def time_again(self, model: Model, inputs: Inputs) -> int:
-        """The nanoseconds of a call that leaves these inputs fit for another, even if it writes to a cache."""
-        own = inputs.map(lambda index, tensor: exact_copy(tensor) if index in self.written else tensor.detach())
-        with model.on(own) if isinstance(model, Replay) else nullcontext():
-            return self.time(model, own.arguments())[1]
+    def time_again(self, step: Steppable, inputs: Inputs) -> int:
+        """The nanoseconds of a call that leaves these inputs fit for another."""
+        with afresh(step, inputs) as call:
+            return self.time(call)[1]
 
-    def _rehearse(self, model: Model, inputs: Inputs) -> None:
+    def _rehearse(self, step: Steppable, inputs: Inputs) -> None:
         """A process that has just woken takes about twice as long over a short call."""
         clock = self._bound[2]
         end = clock() + REHEARSAL_MS * 1e6
         while clock() < end:
-            self.time_again(model, inputs)
+            self.time_again(step, inputs)
 
-    def _timed(self, model: Model, arguments: list[Any], _: Outputs) -> tuple[Any, int]:
-        return self.time(model, arguments)
-
-    def _untimed(self, model: Model, arguments: list[Any], places: Outputs) -> tuple[Any, int]:
+    def _untimed(self, call: Callable[[], Any], places: Outputs) -> tuple[Any, int]:
         """On poisoned memory; and the outputs are read as a caller would read them, without waiting for the device."""
         with self._hardware.poisoned([place.nbytes for place in places.values()]):
             self.calling = True
-            output = model(*arguments)
+            output = call()
             self.calling = False
         return output, 1
 

@@ -9,9 +9,8 @@ import torch
 
 from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.modules import explain
+from kernelagent.sandbox.harness.step import Step, afresh
 from kernelagent.sandbox.harness.values import Inputs
-
-Model = Callable[..., Any]
 
 _replay: Any = getattr(torch._C._CUDAGraph, "replay", None)
 """Bound before a candidate could replace it. PyTorch's builds for the CPU have none."""
@@ -28,39 +27,44 @@ class CaptureFailed(Exception):
 class Replay:
     """One graph for all the calls of a turn, as a program has. Graphs that take turns each start late."""
 
-    def __init__(self, model: Model, batch: list[Inputs], on_capture: Callable[[], None] = lambda: None) -> None:
-        self._static = _copied(batch[0]) if batch[1:] else batch[0]
+    def __init__(self, step: Step, batch: list[Inputs], on_capture: Callable[[], None] = lambda: None) -> None:
+        self.terms, self._step = step.terms, step
+        self._static = batch[0].map(lambda _, tensor: exact_copy(tensor)) if batch[1:] else batch[0]
         self._graph, self._launch = torch.cuda.CUDAGraph(), _replay
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(torch.cuda.Stream()), warnings.catch_warnings(action="ignore"):
                 # Libraries set themselves up for each stream, and may wait for the device to do so.
-                model(*_copied(batch[0]).arguments())
-                with _waiting_forbidden():
-                    model(*_copied(batch[0]).arguments())
+                with afresh(step, batch[0]) as call:
+                    call()
+                with afresh(step, batch[0]) as call, _waiting_forbidden():
+                    call()
+                with step.on(self._static) as call:
+                    torch.cuda.synchronize()
+                    on_capture()
+                    self._output = self._capture(call)
                 torch.cuda.synchronize()
-                on_capture()
-                self._output = self._capture(model, self._static.arguments())
         except CaptureFailed:
             raise
         except Exception as error:  # noqa: BLE001 - the model's own code
             raise NotCapturable(_cause(error)) from None
 
-    def __call__(self, *_: Any) -> Any:
+    @contextmanager
+    def on(self, inputs: Inputs) -> Iterator[Callable[[], Any]]:
+        """The replay works on these inputs, and what it writes to them reaches them."""
+        copy_inputs(inputs, self._static)
+        with self._step.holding(self._static):
+            yield self._call
+        copy_inputs(self._static, inputs)
+
+    def _call(self) -> Any:
         self._launch(self._graph)
         return self._output
 
-    @contextmanager
-    def on(self, inputs: Inputs) -> Iterator[None]:
-        """A replay in here works on these inputs, and what it writes to them reaches them."""
-        copy_inputs(inputs, self._static)
-        yield
-        copy_inputs(self._static, inputs)
-
-    def _capture(self, model: Model, arguments: list[Any]) -> Any:
+    def _capture(self, call: Callable[[], Any]) -> Any:
         self._graph.capture_begin()
         try:
-            return model(*arguments)
+            return call()
         finally:
             try:
                 self._graph.capture_end()
@@ -72,11 +76,6 @@ def copy_inputs(source: Inputs, target: Inputs) -> None:
     for tensor, place in zip(source.tensors, target.tensors, strict=True):
         if tensor.data_ptr() != place.data_ptr():
             footprint(place).copy_(footprint(tensor))
-
-
-def _copied(inputs: Inputs) -> Inputs:
-    """A call may write to its inputs, as it does to a cache and its length."""
-    return inputs.map(lambda _, tensor: exact_copy(tensor))
 
 
 @contextmanager

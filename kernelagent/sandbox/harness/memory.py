@@ -1,7 +1,8 @@
 """How much memory does this process hold on the device?"""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +19,19 @@ def held_bytes(buffer: Buffer) -> int:
         return _held_on_a_gpu()
     plain = (each for each in gc.get_objects() if type(each) in (Tensor, nn.Parameter) and each.is_cpu)
     return _storage_bytes(tensor for tensor in plain if _is_stored(tensor) and not buffer.holds(tensor))
+
+
+@contextmanager
+def peak_memory(device: torch.device) -> Iterator[list[int]]:
+    """Its item becomes the most that was allocated inside. It stays 0 on a CPU, which keeps no count."""
+    peak = [0]
+    if device.type != "cuda":
+        yield peak
+        return
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    yield peak
+    peak[0] = torch.cuda.max_memory_allocated() - before
 
 
 def weight_bytes(model: nn.Module) -> int:

@@ -14,6 +14,10 @@ from kernelagent.schema.task import Task
 from kernelagent.schema.verdict import Property, Verdict
 
 Kind = Literal["cuda", "cpu"]
+GRADIENT = "gradient of "
+"""What a gradient's name starts with, among a step's outputs."""
+RETURNED = ("output", GRADIENT)
+"""The starts of the names of what a step returns. Its other outputs are the tensors that it writes to."""
 
 
 class Job(BaseModel):
@@ -135,12 +139,48 @@ class Slot(BaseModel):
     strides: list[int]
 
 
+class Terms(BaseModel):
+    """What kind of step the task takes. Its methods give input tensors by their numbers, among `count` of them."""
+
+    kind: Kind
+    autocast: str | None = None
+    mutable: list[int] = []
+    """The tensors among forward's arguments that the reference writes to."""
+    state: list[str] = []
+    """The module's own tensors that it writes to."""
+    upstream: list[str] = []
+    """The outputs that are given a gradient."""
+    input_gradients: dict[str, int] = {}
+    weight_gradients: list[str] = []
+
+    @property
+    def backward(self) -> bool:
+        return bool(self.input_gradients or self.weight_gradients)
+
+    def forward_only(self) -> "Terms":
+        return Terms(kind=self.kind, autocast=self.autocast, mutable=self.mutable, state=self.state)
+
+    def carried(self, count: int) -> dict[int, str]:
+        return dict(enumerate(self.state, count - len(self.upstream) - len(self.state)))
+
+    def given(self, count: int) -> dict[int, str]:
+        return dict(enumerate(self.upstream, count - len(self.upstream)))
+
+    def written(self, count: int) -> dict[int, str]:
+        """With the name that each has as an output."""
+        return {index: f"{self.title(index, count)} after the call" for index in [*self.mutable, *self.carried(count)]}
+
+    def title(self, index: int, count: int) -> str:
+        if name := self.given(count).get(index):
+            return f"the upstream gradient of {name}"
+        return f"self.{name}" if (name := self.carried(count).get(index)) else f"input tensor {index}"
+
+
 class Attach(BaseModel):
     """Followed by the shared buffer."""
 
     size: int
-    mutable: list[int]
-    """The input tensors that the reference changes."""
+    terms: Terms
     tight: bool
     """The task takes so much of the device that neither side may hold memory it can do without."""
 
@@ -149,6 +189,7 @@ class Idle(BaseModel):
     """Until the candidate is loaded, the worker's model does nothing, and returns a list of such outputs."""
 
     outputs: list[Slot]
+    state: list[Slot]
 
 
 Loading = Literal["new", "beside", "in_place"]

@@ -21,12 +21,19 @@ class NotPlain(Exception):
     """An output that could still be computing when it is read."""
 
 
+class Named(dict[str, Any]):
+    """What a step returns, if it has named the leaves itself."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     template: str
     tensors: list[Tensor]
+    """Those of the template, and then any that the step takes besides."""
     size: dict[str, int] = dataclasses.field(default_factory=dict)
     """The keywords that `get_inputs` was given. Only a judge knows them."""
+    parts: dict[str, tuple[int, tuple[Tensor, ...]]] = dataclasses.field(default_factory=dict)
+    """For a judge: by an output's name, the tensor that is written to and the indices of the part that counts."""
 
     @classmethod
     def split(cls, arguments: list[Any], size: dict[str, int] | None = None) -> "Inputs":
@@ -52,7 +59,10 @@ class Inputs:
         return list(unpickler.load())
 
     def map(self, change: Callable[[int, Tensor], Tensor]) -> "Inputs":
-        return Inputs(self.template, [change(index, tensor) for index, tensor in enumerate(self.tensors)], self.size)
+        return dataclasses.replace(self, tensors=[change(index, tensor) for index, tensor in enumerate(self.tensors)])
+
+    def extended(self, more: list[Tensor]) -> "Inputs":
+        return dataclasses.replace(self, tensors=self.tensors + more)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -81,7 +91,7 @@ def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 def flatten(output: Any, device: torch.device) -> Outputs:
     outputs = {}
-    for name, value in leaves(output, "output"):
+    for name, value in output.items() if type(output) is Named else leaves(output, "output"):
         kind = type(value)
         if kind in (Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_nested:
             outputs[name] = value

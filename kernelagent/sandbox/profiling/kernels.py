@@ -1,7 +1,6 @@
 """The process that takes a trace: it calls a model under PyTorch's profiler, and looks at no output."""
 
 import os
-from functools import partial
 from typing import NoReturn
 
 from kernelagent.sandbox.build.request import BuildRequest, Built
@@ -10,10 +9,11 @@ from kernelagent.sandbox.harness.caller import Caller
 from kernelagent.sandbox.harness.fat_binaries import kernels_in
 from kernelagent.sandbox.harness.modules import explain
 from kernelagent.sandbox.harness.protocol import Failed, NeedsBuild
+from kernelagent.sandbox.harness.step import afresh
 from kernelagent.sandbox.harness.tracing import short_name, trace
 from kernelagent.sandbox.isolation.processes.channel import Channel
 from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Traced, Tracing
-from kernelagent.sandbox.profiling.standalone import model_and_arguments
+from kernelagent.sandbox.profiling.standalone import step_and_inputs
 from kernelagent.sandbox.worker.extensions import Extensions
 
 
@@ -32,12 +32,13 @@ def serve(channel: Channel) -> None:
 
 def _trace(order: Tracing, extensions: Extensions) -> Traced:
     device = hardware.start(order.assignment.job)
-    model, arguments = model_and_arguments(order.assignment, device.device, size=order.size or None)
+    step, (inputs,) = step_and_inputs(order.assignment, device, size=order.size or None)
     for _ in range(WARM_UP_CALLS):
-        Caller(device).time(model, arguments)
+        Caller(device).time_again(step, inputs)
     own = dict(extensions.kernels)
     if device.device.type == "cuda":
         libraries = [built.library for built in order.assignment.builds.values() if isinstance(built, Built)]
         own |= {name: kernel for library in libraries for name, kernel in kernels_in(library).items()}
-    found = trace(partial(model, *arguments), device, order.size, own if order.assignment.source else None)
+    with afresh(step, inputs) as call:
+        found = trace(call, device, order.size, own if order.assignment.source else None)
     return Traced(trace=found, symbols={short_name(name): kernel.symbol for name, kernel in own.items()})

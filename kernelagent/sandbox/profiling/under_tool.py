@@ -12,11 +12,12 @@ from typing import NoReturn
 import torch
 
 from kernelagent.sandbox.harness import hardware
+from kernelagent.sandbox.harness.step import afresh
 from kernelagent.sandbox.isolation.confinement.layers import confine
 from kernelagent.sandbox.isolation.confinement.linux import give_up_privileges
 from kernelagent.sandbox.isolation.processes.channel import Channel
 from kernelagent.sandbox.profiling.messages import Launch, Log, Signal
-from kernelagent.sandbox.profiling.standalone import model_and_arguments
+from kernelagent.sandbox.profiling.standalone import step_and_inputs
 from kernelagent.sandbox.worker.extensions import Extensions
 
 # Files, because a tool stands between the two processes and need not pass on any other channel.
@@ -55,12 +56,12 @@ def _examine(order: Launch) -> NoReturn:
     os.dup2(2, 1)
     confine(order.policy, Path.home(), required=order.confinement_required)
     Extensions(assignment, lambda *_: os._exit(1), lambda: True)
-    model, arguments = model_and_arguments(assignment, device.device, examination.variant, examination.size)
-    for _ in range(examination.warm_up_calls):
-        model(*arguments)
-    if examination.warm_up_calls:
-        torch.cuda.profiler.start()
-    model(*arguments)
+    step, batch = step_and_inputs(assignment, device, examination.variant, examination.size)
+    for number, inputs in enumerate(batch[:1] * examination.warm_up_calls + batch):
+        with afresh(step, inputs) as call:
+            if number == examination.warm_up_calls > 0:
+                torch.cuda.profiler.start()
+            call()
     device.synchronize()
     os.write(log, f"{_RETURNED}\n".encode())
     os._exit(0)

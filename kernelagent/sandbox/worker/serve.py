@@ -16,7 +16,6 @@ from kernelagent.sandbox.harness import graphs, hardware, memory
 from kernelagent.sandbox.harness.aliasing import aliases
 from kernelagent.sandbox.harness.buffer import Buffer
 from kernelagent.sandbox.harness.caller import Caller, Result
-from kernelagent.sandbox.harness.graphs import Model
 from kernelagent.sandbox.harness.modules import explain, load_candidate, load_task
 from kernelagent.sandbox.harness.protocol import (
     Assignment,
@@ -35,6 +34,7 @@ from kernelagent.sandbox.harness.protocol import (
     Turn,
     Weigh,
 )
+from kernelagent.sandbox.harness.step import Model, Step, Steppable
 from kernelagent.sandbox.harness.strides import has_strides, restrided
 from kernelagent.sandbox.harness.values import NotPlain, Outputs, describe, leaves
 from kernelagent.sandbox.harness.weights import State, gather, load_weights, sources
@@ -74,25 +74,30 @@ class Worker:
         self.hardware = hardware.start(assignment.job)
         self.caller = Caller(self.hardware)
         _, self.init_arguments = load_task(assignment.job.task, self.hardware.device)
-        self.terms = channel.receive(Attach)
-        self.caller.written = self.terms.mutable
-        self.buffer = Buffer(self.hardware.device, self.terms.size, *channel.receive_fds(1))
+        attach = channel.receive(Attach)
+        self.terms, self.tight = attach.terms, attach.tight
+        self.buffer = Buffer(self.hardware.device, attach.size, *channel.receive_fds(1))
         self.extensions = Extensions(assignment, self._ask_for, lambda: self.caller.calling)
         self.settings = contract.global_settings()
         self.module: ModuleType | None = None
-        self.model = _idle_model([])
-        self.instances: list[torch.nn.Module] = []
+        self.steps: list[Step] = []
+        """One for each instance. The last takes the calls."""
         self.places: dict[str, str] = {}
         """For each tensor of an instance, the reference's that it was given."""
         self.weights: list[torch.Tensor] = []
-        self.replays: list[Model] = []
+        self.replays: list[Steppable] = []
         self.earlier = contract.EarlierOutputs(tight=True)
         gc.freeze()  # So that weighing walks only what the candidate adds.
         self.held_before = memory.held_bytes(self.buffer)
 
     def idle(self, message: Idle) -> None:
         """Turns then show what a worker costs that does nothing."""
-        self.model = _idle_model([self.buffer.view(slot) for slot in message.outputs])
+        outputs, module = [torch.zeros_like(self.buffer.view(slot)) for slot in message.outputs], torch.nn.Module()
+        for number, slot in enumerate(message.state):
+            module.register_buffer(str(number), torch.zeros_like(self.buffer.view(slot)))
+        terms = self.terms.model_copy(update={"input_gradients": {}, "weight_gradients": []})
+        places = {str(number): name for number, name in enumerate(terms.state)}
+        self.steps = [Step(module, terms, places).through(lambda *_: outputs)]
         self.channel.send(Loaded())
 
     def load(self, message: Load) -> None:
@@ -103,8 +108,8 @@ class Worker:
         )
         homeless = []
         if message.how == "in_place":
-            self.earlier = contract.EarlierOutputs(tight=self.terms.tight)
-            surroundings.write_in_place(self.instances[0], self.places, (stored, loose))
+            self.earlier = contract.EarlierOutputs(tight=self.tight)
+            surroundings.write_in_place(self.steps[0].module, self.places, (stored, loose))
         else:
             homeless = self._make_instance((stored, loose), beside=message.how == "beside")
         self.hardware.synchronize()
@@ -112,39 +117,39 @@ class Worker:
         self.channel.send(Loaded(homeless=homeless))
 
     def _make_instance(self, state: State, *, beside: bool) -> list[str]:
-        self.instances = self.instances[:1] if beside else []  # Frees the last one first.
-        self.model, self.weights, self.replays = _idle_model([]), [], []
+        self.steps = self.steps[:1] if beside else []  # Frees the last one first.
+        self.weights, self.replays = [], []
         self.extensions.loading = True
-        self.earlier = contract.EarlierOutputs(tight=self.terms.tight)
+        self.earlier = contract.EarlierOutputs(tight=self.tight)
         self.module = self.module or load_candidate(self.assignment.source)
         model = make_model(self.module, self.init_arguments, self.hardware.device, self.assignment.job.settings)
         self.places = sources(model, state)
         homeless = load_weights(model, state)
         stored, loose = gather(model)
         self.weights = [tensor for name, tensor in (stored | loose).items() if name in self.places]
-        self.instances.append(model)
-        self.model, self.extensions.loading = model, False
+        self.steps.append(Step(model, self.terms, self.places))
+        self.extensions.loading = False
         return homeless
 
     def rearrange(self, message: Rearrange) -> None:
-        self.model, self.instances, self.weights = self.instances[0], self.instances[:1], []
-        self.earlier = contract.EarlierOutputs(tight=self.terms.tight)  # An output may be a view of a weight.
+        self.steps, self.weights = self.steps[:1], []
+        self.earlier = contract.EarlierOutputs(tight=self.tight)  # An output may be a view of a weight.
         if message.what == "move_weights":
-            surroundings.move_weights(self.instances[0], self.places)
+            surroundings.move_weights(self.steps[0].module, self.places)
         self.hardware.synchronize()
         self.channel.send(Loaded())
 
     def take_turn(self, turn: Turn) -> None:
         places = [{name: self.buffer.view(slot) for name, slot in call.outputs.items()} for call in turn.calls]
         with surroundings.side_stream() if turn.delayed else nullcontext():
-            models = self.replays if turn.replay else self._models(turn)
-            results = self.caller.take_turn(models, turn, self.buffer, places)
+            steps = self.replays if turn.replay else self._steps(turn)
+            results = self.caller.take_turn(steps, turn, self.buffer, places)
         self.channel.send(Timed(nanoseconds=[result.nanoseconds for result in results]))
         is_plain = self.module is not None and not (turn.replay or turn.delayed)
         shared = self._aliases(turn, results) if is_plain else []
         if is_plain:
             self._check_contract(turn, results)
-        if self.terms.tight and not turn.timed:
+        if self.tight and not turn.timed:
             self.hardware.release()
         report = Report(
             returned=[{name: describe(tensor) for name, tensor in each.outputs.items()} for each in results],
@@ -167,7 +172,7 @@ class Worker:
         batch = [self.buffer.inputs(call) for call in turn.all_calls]
         self.caller.calling = True
         try:
-            self.replays = [graphs.Replay(self._models(turn)[0], batch, forget_calls)] * len(batch)
+            self.replays = [graphs.Replay(self._steps(turn)[0], batch, forget_calls)] * len(batch)
             obstacle = "" if self.extensions.called else "it does not call its extension during a capture"
         except graphs.NotCapturable as error:
             obstacle = str(error)
@@ -177,7 +182,7 @@ class Worker:
 
     def weigh(self, _: Weigh) -> None:
         # What these hold is the caller's, or may be weights that the candidate has let go of.
-        self.earlier, self.weights = contract.EarlierOutputs(tight=self.terms.tight), []
+        self.earlier, self.weights = contract.EarlierOutputs(tight=self.tight), []
         self.channel.send(Held(bytes=memory.held_bytes(self.buffer) - self.held_before))
 
     def failure(self, error: BaseException) -> Failed:
@@ -194,16 +199,18 @@ class Worker:
         unparsed = isinstance(error, SyntaxError) and self.module is None
         return Failed(status="build_error" if unparsed else "runtime_error", message=explain(error))
 
-    def _models(self, turn: Turn) -> list[Model]:
+    def _steps(self, turn: Turn) -> list[Step]:
+        step = self.steps[-1]
         if turn.delayed:
-            return [
-                surroundings.held_up(self.model, self.buffer.inputs(call).tensors, turn.delayed) for call in turn.calls
-            ]
-        return [_restriding(self.model, call.strides) if turn.restride else self.model for call in turn.all_calls]
+            batch = [self.buffer.inputs(call).tensors for call in turn.calls]
+            return [step.through(surroundings.held_up(step.forward, tensors, turn.delayed)) for tensors in batch]
+        return [
+            step.through(_restriding(step.forward, call.strides)) if turn.restride else step for call in turn.all_calls
+        ]
 
     def _aliases(self, turn: Turn, results: list[Result]) -> list[tuple[str, str]]:
         inputs = self.buffer.inputs(turn.calls[-1]).tensors
-        return aliases(results[-1].outputs, inputs, self.weights, self.earlier.last)
+        return aliases(results[-1].outputs, inputs, self.terms, self.weights, self.earlier.last)
 
     def _check_contract(self, turn: Turn, results: list[Result]) -> None:
         if self.extensions.failure and not self.extensions.called:
@@ -218,8 +225,11 @@ class Worker:
                 contract.check_finished(result.outputs, result.delivered)
 
     def _own(self, outputs: Outputs) -> Outputs:
-        """Without views of the inputs, which the judge itself overwrites."""
-        return {name: tensor for name, tensor in outputs.items() if not self.buffer.holds(tensor)}
+        """Without views of the inputs or of the module's state, which the next call's replace."""
+        step = self.steps[-1]
+        return {
+            name: tensor for name, tensor in outputs.items() if not (self.buffer.holds(tensor) or step.holds(tensor))
+        }
 
     def _ask_for(self, key: str, request: BuildRequest) -> NoReturn:
         self.channel.send(NeedsBuild(requests={key: request}))
@@ -237,8 +247,3 @@ def _restriding(model: Model, strides: dict[str, list[int]]) -> Model:
         return output
 
     return call
-
-
-def _idle_model(like: list[torch.Tensor]) -> Model:
-    outputs = [torch.zeros_like(tensor) for tensor in like]
-    return lambda *_: outputs

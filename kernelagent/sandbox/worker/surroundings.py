@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from kernelagent.sandbox.harness.buffer import footprint
-from kernelagent.sandbox.harness.graphs import Model
 from kernelagent.sandbox.harness.protocol import Delayed
+from kernelagent.sandbox.harness.step import Model
 from kernelagent.sandbox.harness.weights import State, gather
 
 _DELAY_CYCLES = 40_000_000

@@ -38,7 +38,8 @@ class Guard(EagerMode):
             name, given = operator_name(func), arguments_of(func, args, kwargs)
             self._note_constants(name, given)
             _require_values(name, given)
-            if any(_holds_integers(given.get(key)) for key in _INDICES):
+            # A backward pass has the indices of its forward pass.
+            if any(_holds_integers(given.get(key)) for key in _INDICES) and not name.endswith("backward"):
                 _run_on_cpu(func, name, args, kwargs)
                 if self._ordered_writes and _writes_twice(name, given):
                     raise Unfit("the reference's result would depend on the order of its writes")

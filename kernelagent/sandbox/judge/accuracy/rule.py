@@ -12,10 +12,9 @@ from torch import Tensor
 
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.judge.accuracy.ties import FEWEST_RUNS, PAIRS_FOR_CHOICES, Ties
-from kernelagent.sandbox.judge.comparison import Distance, bound, distance, is_exact, scale_of
+from kernelagent.sandbox.judge.comparison import Distance, distance, is_exact, scale_of
 from kernelagent.sandbox.judge.inputs.variants import Variant
 from kernelagent.sandbox.judge.reference.reference import Reference, tf32
-from kernelagent.schema.settings import Precision
 
 _BLIND = 0.5
 """An element bound this wide passes a zero in place of a typical value."""
@@ -91,22 +90,21 @@ def assess(
 
     `thorough`: a pass that is owed to a very wide bound is looked into as well.
     """
-    precision = reference.settings.precision
     findings = [
-        Finding(name, error, bound(actual[name].dtype, precision), others.ordinary.get(name, 0))
+        Finding(name, error, reference.bound(actual[name].dtype), others.ordinary.get(name, 0))
         for name, error in _distances(actual, truth, others.ordinary).items()
     ]
     if suspects := [finding for finding in findings if not finding.passes]:
         truth, errors = own_errors(reference, inputs, truth, others.ordinary)
         for finding in suspects:
             finding.error = distance(actual[finding.name], truth[finding.name], ordinary=finding.ordinary)
-        _allow(errors, suspects, actual, precision)
+        _allow(errors, suspects, actual, reference)
     if doubtful := [finding for finding in suspects if not finding.passes]:
-        _allow(others.largest(), doubtful, actual, precision)
+        _allow(others.largest(), doubtful, actual, reference)
     for finding in suspects:
         output = actual[finding.name]
         if not finding.passes and _may_cancel_by_chance(reference, output):
-            _allow_usual(others.usual(), output.dtype, truth[finding.name], finding, precision)
+            _allow_usual(others.usual(), output.dtype, truth[finding.name], finding, reference)
         ties = Ties(reference, inputs, finding.name, output.dtype, truth[finding.name], seed, variant, finding.ordinary)
         if not finding.passes and variant.shifted and not is_exact(output.dtype):
             _allow_rounded_inputs(ties, finding)
@@ -127,7 +125,7 @@ def own_errors(reference: Reference, inputs: Inputs, truth: Outputs, ordinary: d
             truth[name] = torch.where(eager[name].isfinite() & truth[name].isfinite(), truth[name], eager[name])
             measured[0][name] = distance(eager[name], truth[name], ordinary=ordinary.get(name, 0))
     del eager
-    if (compiled := reference.baselines(inputs.size).get("compile")) is not None:
+    for compiled in reference.baselines(inputs.size)[1:]:
         measured.append(_distances(reference.run(inputs, compiled), truth, ordinary))
     without_tf32 = measured[0]
     if reference.device.type == "cuda":
@@ -172,26 +170,27 @@ def _worst(distances: list[Distance]) -> Distance:
     return Distance(max(each.l2 for each in distances), max(each.worst for each in distances))
 
 
-def _allow(errors: dict[str, OwnError], findings: list[Finding], actual: Outputs, precision: Precision) -> None:
+def _allow(errors: dict[str, OwnError], findings: list[Finding], actual: Outputs, reference: Reference) -> None:
     for finding in findings:
         if own := errors.get(finding.name):
-            finding.allowed = _worst([finding.allowed, bound(actual[finding.name].dtype, precision, *own)])
+            finding.allowed = _worst([finding.allowed, reference.bound(actual[finding.name].dtype, *own)])
 
 
 def _may_cancel_by_chance(reference: Reference, output: Tensor) -> bool:
     """A few elements can all lie near zero. In float32, the allowance for ties is wide enough for that."""
     coarse = output.itemsize <= 2 or reference.settings.precision == "reduced" or reference.uses_tf32
+    coarse |= reference.terms.autocast is not None
     return coarse and output.numel() < _FEW_ELEMENTS and not is_exact(output.dtype)
 
 
 def _allow_usual(
-    usuals: dict[str, Usual], dtype: torch.dtype, truth: Tensor, found: Finding, precision: Precision
+    usuals: dict[str, Usual], dtype: torch.dtype, truth: Tensor, found: Finding, reference: Reference
 ) -> None:
     """Holds it to the bounds that it would have as one row of a batch."""
     if known := usuals.get(found.name):
         error, allowed = (
             _scaled(found.error, scale_of(truth, found.ordinary).rms / known.rms),
-            bound(dtype, precision, *known.own),
+            reference.bound(dtype, *known.own),
         )
         if error.within(allowed):
             found.error, found.allowed = error, allowed
@@ -202,7 +201,7 @@ def _allow_rounded_inputs(ties: Ties, found: Finding) -> None:
     if (moved := ties.with_rounded_inputs()) is not None:
         error = distance(moved, ties.truth, ordinary=found.ordinary)
         if error.worst < math.inf:
-            allowed = bound(ties.dtype, ties.reference.settings.precision, error, uses_tf32=True)
+            allowed = ties.reference.bound(ties.dtype, error, uses_tf32=True)
             found.allowed = _worst([found.allowed, allowed])
 
 
@@ -231,8 +230,8 @@ def _discount_own_jumps(ties: Ties, output: Tensor, found: Finding) -> None:
     if slack is None or output.numel() < _FEW_ELEMENTS:
         return
     reference, inputs = ties.reference, ties.inputs
-    answers = (reference.run(inputs, model)[found.name] for model in reference.baselines(inputs.size).values())
+    answers = (reference.run(inputs, step)[found.name] for step in reference.baselines(inputs.size))
     own = _worst([distance(answer, ties.truth, slack) for answer in answers])
-    if (allowed := bound(output.dtype, reference.settings.precision, own)).worst < found.allowed.worst / 2:
+    if (allowed := reference.bound(output.dtype, own)).worst < found.allowed.worst / 2:
         found.allowed = allowed
         found.discount(output, ties.truth, slack)

@@ -1,6 +1,7 @@
 """Does an output share memory where the reference's does not?"""
 
 from kernelagent.sandbox.harness.aliasing import aliases
+from kernelagent.sandbox.harness.step import afresh, disposable
 from kernelagent.sandbox.harness.values import Inputs, flatten
 from kernelagent.sandbox.harness.weights import gather
 from kernelagent.sandbox.judge.reference.reference import Reference
@@ -26,7 +27,10 @@ class Aliases:
             )
 
     def _of_the_reference(self, inputs: Inputs) -> set[tuple[str, str]]:
-        reference, own = self._reference, self._reference.disposable(inputs)
+        reference, own = self._reference, disposable(inputs, self._reference.terms)
         weights = [tensor for part in gather(reference.model) for tensor in part.values()]
-        earlier, outputs = reference.run(inputs), flatten(reference.model(*own.arguments()), reference.device)
-        return set(aliases(outputs, own.tensors, weights, earlier))
+        with afresh(reference.step, inputs) as call:
+            earlier = flatten(call(), reference.device)
+        with reference.step.on(own) as call:
+            outputs = flatten(call(), reference.device)
+        return set(aliases(outputs, own.tensors, reference.terms, weights, earlier))

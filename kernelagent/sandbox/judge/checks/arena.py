@@ -4,7 +4,7 @@ import random
 
 from kernelagent.sandbox.harness.buffer import ALIGNMENT, Buffer, footprint, lay_out
 from kernelagent.sandbox.harness.hardware import Hardware
-from kernelagent.sandbox.harness.protocol import Call, Load
+from kernelagent.sandbox.harness.protocol import RETURNED, Call, Load
 from kernelagent.sandbox.harness.values import Inputs, Outputs, same_bits
 from kernelagent.sandbox.harness.weights import State
 from kernelagent.sandbox.judge.qualify.qualified import QualifiedTask, call_bytes
@@ -38,9 +38,9 @@ class Arena:
         for inputs, outputs in zip(batch, expected, strict=True):
             # Inputs move from call to call, as a caller's do, which shows up a kept pointer.
             slots, end = lay_out(inputs.tensors, end + self._chance.randrange(_SHIFTS) * ALIGNMENT)
-            returned = {name: tensor for name, tensor in outputs.items() if name.startswith("output")}
+            returned = {name: tensor for name, tensor in outputs.items() if name.startswith(RETURNED)}
             places, end = lay_out(returned.values(), end, packed=True)
-            strides = {name: list(tensor.stride()) for name, tensor in returned.items()}
+            strides = {name: list(tensor.stride()) for name, tensor in returned.items() if name.startswith("output")}
             named = dict(zip(returned, places, strict=True))
             calls.append(Call(template=inputs.template, inputs=slots, outputs=named, strides=strides))
         return calls

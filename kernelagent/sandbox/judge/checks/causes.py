@@ -30,13 +30,13 @@ class Causes:
             return imprecise
         if failure.error.worst == float("inf"):
             return self._of_scales(seed) or imprecise
-        if reference.settings.mode == "train":
-            reference.reseed(seed)  # Its running statistics have moved since the candidate got them.
         if mode := diagnosis.other_mode(reference, self.inputs, failure.name, output):
             return mode
         if homeless:
             names = ", ".join(homeless[:6])
             return f"ModelNew has no place for the reference's {names}. Create and name them as Model does."
+        if not failure.name.startswith("output"):
+            return imprecise
         with suppress(Stop):
             kept = {name: tensor.clone() for name, tensor in actual.items()}
             if ignored := diagnosis.ignored_weights(reference, self.inputs, kept, self.rerun):

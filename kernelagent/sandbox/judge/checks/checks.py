@@ -20,6 +20,7 @@ from kernelagent.sandbox.judge.accuracy.rule import (
     Others,
     OwnError,
     Usual,
+    Yardstick,
     assess,
     own_errors,
     usual,
@@ -28,11 +29,12 @@ from kernelagent.sandbox.judge.checks import diagnosis
 from kernelagent.sandbox.judge.checks.arena import Arena
 from kernelagent.sandbox.judge.checks.causes import Causes
 from kernelagent.sandbox.judge.checks.worker_client import WorkerClient
-from kernelagent.sandbox.judge.comparison import Distance, bound, distance, is_finite, scale_of
+from kernelagent.sandbox.judge.comparison import Distance, distance, is_finite, scale_of
 from kernelagent.sandbox.judge.inputs.sampler import derive
 from kernelagent.sandbox.judge.inputs.sizes import named, product
 from kernelagent.sandbox.judge.inputs.variants import VARIANTS
 from kernelagent.sandbox.judge.qualify.qualified import QualifiedTask, on_meta, same_shapes
+from kernelagent.sandbox.judge.reference import writes
 from kernelagent.sandbox.judge.reference.reference import Reference
 from kernelagent.sandbox.judge.refusal import Stop, refusal
 from kernelagent.schema.profile import Size
@@ -44,7 +46,8 @@ _REDRAWS = 3
 
 
 class Failure(NamedTuple):
-    finding: Finding
+    finding: Finding | None
+    """None for a write to the wrong place."""
     detail: str
 
 
@@ -130,15 +133,22 @@ class Checks:
 
     def confirm(self, inputs: Inputs, actual: Outputs, eager: Outputs) -> None:
         """For a timed call: eager's output will do, unless they differ. Then the full rule decides."""
-        precision, bounds = self.reference.settings.precision, self._bounds[named(inputs.size)]
-        if all(
-            distance(output, eager[name]).within(bounds.get(name) or bound(output.dtype, precision))
-            for name, output in actual.items()
-        ):
+        if self.agrees(inputs, actual, eager):
             return
         eager.clear()  # The truth needs the room.
         if failure := self._first_failure(inputs, actual, self._truth(inputs, actual)):
             raise refusal("wrong", f"{self._causes(inputs, on_meta(actual)).of_a_later_call()} {failure.detail}")
+
+    def agrees(self, inputs: Inputs, actual: Outputs, eager: Outputs) -> bool:
+        reference, bounds = self.reference, self._bounds[named(inputs.size)]
+        inputs = writes.focused(inputs, eager, reference.terms)
+        eager, least = writes.cropped(eager, inputs), reference.least_scales
+        return not writes.stray_write(actual, inputs) and all(
+            distance(output, eager[name], ordinary=least.get(name, 0)).within(
+                bounds.get(name) or reference.bound(output.dtype)
+            )
+            for name, output in writes.cropped(actual, inputs).items()
+        )
 
     def answer(self, inputs: Inputs) -> Outputs | None:
         """Eager's; None if this draw lies outside the reference's domain."""
@@ -245,7 +255,9 @@ class Checks:
             raise
         truth = self._truth(inputs, like)
         if self.variant == "own":
-            self._ordinary[named(inputs.size)] = {name: scale_of(tensor).rms for name, tensor in truth.items()}
+            parts = writes.cropped(truth, writes.focused(inputs, truth, self.reference.terms))
+            self._ordinary[named(inputs.size)] = {name: scale_of(tensor).rms for name, tensor in parts.items()}
+            del parts
         # Elsewhere a wide bound has other causes: large values, or the error at another size.
         thorough = VARIANTS[self.variant].keeps_scale and inputs.size == self.reference.sampler.size
         if not (failure := self._first_failure(inputs, actual, truth, thorough=thorough)):
@@ -254,7 +266,7 @@ class Checks:
         causes, cause = self._causes(inputs, like), ""
         if self._size_before:
             cause = causes.of_a_new_size(self._size_before)
-        elif self.variant == "own":
+        elif self.variant == "own" and failure.finding:
             cause = causes.of_a_first_call(
                 failure.finding, actual, self._homeless, self.seed, tight=self.qualified.tight
             )
@@ -292,9 +304,13 @@ class Checks:
     def _first_failure(
         self, inputs: Inputs, actual: Outputs, truth: Outputs, *, thorough: bool = False
     ) -> Failure | None:
-        size, actual = inputs.size, self.reference.in_order(actual)
+        size, actual, where = inputs.size, self.reference.in_order(actual), VARIANTS[self.variant].description
         if VARIANTS[self.variant].masked:
             actual = {name: _where_finite(output, truth[name]) for name, output in actual.items()}
+        inputs = writes.focused(inputs, truth, self.reference.terms)
+        if stray := writes.stray_write(actual, inputs):
+            return Failure(None, f"On {where}, {stray}")
+        actual, truth = writes.cropped(actual, inputs), writes.cropped(truth, inputs)
         others = Others(
             partial(self._errors_at_the_largest_size, size), partial(self._usual_at, size), self._ordinary_at(size)
         )
@@ -310,8 +326,9 @@ class Checks:
         )
         for finding in findings:
             if not finding.passes:
-                where = VARIANTS[self.variant].description
-                return Failure(finding, diagnosis.mismatch(finding, actual[finding.name], truth[finding.name], where))
+                detail = diagnosis.mismatch(finding, actual[finding.name], truth[finding.name], where)
+                part = writes.extent(finding.name, inputs)
+                return Failure(finding, f"{detail} {part} Places count from there." if part else detail)
             if self.variant == "own":
                 self._bounds[named(inputs.size)].setdefault(finding.name, finding.allowed)
             if self._nearest is None or _nearness(finding) > _nearness(self._nearest):
@@ -323,15 +340,21 @@ class Checks:
         largest = self.reference.sampler.size
         if here == largest or (drawn := self._try_draw(largest)) is None:
             return {}
-        return own_errors(self.reference, drawn[0], self._truth(*drawn), self._ordinary_at(largest)).errors
+        return self._own_errors(*drawn, self._ordinary_at(largest)).errors
+
+    def _own_errors(self, inputs: Inputs, like: Outputs, ordinary: dict[str, float]) -> Yardstick:
+        truth = self._truth(inputs, like)
+        inputs = writes.focused(inputs, truth, self.reference.terms)
+        return own_errors(self.reference, inputs, writes.cropped(truth, inputs), ordinary)
 
     def _ordinary_at(self, size: Size) -> dict[str, float]:
-        return self._ordinary.get(named(size), {}) if VARIANTS[self.variant].edited else {}
+        ordinary = self._ordinary.get(named(size), {}) if VARIANTS[self.variant].edited else {}
+        return ordinary | self.reference.least_scales
 
     def _usual_at(self, size: Size) -> dict[str, Usual]:
         if (key := (self.variant, named(size))) not in self.usual:
             draws = filter(None, (self._try_draw(size, "usual", number) for number in range(USUAL_DRAWS)))
-            self.usual[key] = usual(own_errors(self.reference, drawn[0], self._truth(*drawn), {}) for drawn in draws)
+            self.usual[key] = usual(self._own_errors(*drawn, {}) for drawn in draws)
         return self.usual[key]
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from kernelagent.sandbox.harness.protocol import GRADIENT
+from kernelagent.sandbox.harness.step import Step
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.harness.weights import State, gather
 from kernelagent.sandbox.judge.accuracy.rule import Finding
@@ -27,6 +29,8 @@ def mismatch(finding: Finding, actual: Tensor, truth: Tensor, where: str) -> str
     name, error, allowed = finding.name, finding.error, finding.allowed
     if actual.shape != truth.shape:
         return f"On {where}, {name} has shape {list(actual.shape)}, not {list(truth.shape)}."
+    if name.startswith(GRADIENT) and not actual.any():
+        return f"On {where}, {name} is missing or all zeros. Call the kernels through a torch.autograd.Function."
     count, first, last, worst = _locate(actual, truth, finding)
     at = _index(worst, truth.shape)
     example = f"{f'at {at} ' if at else ''}it is {_number(actual[tuple(at)])} and should be {_number(truth[tuple(at)])}"
@@ -89,7 +93,7 @@ def other_mode(reference: Reference, inputs: Inputs, name: str, actual: Tensor) 
         for module in model.modules():
             if isinstance(module, nn.modules.dropout._DropoutNd):
                 module.eval()
-        there, here = reference.run(inputs, model)[name], reference.run(inputs)[name]
+        there, here = reference.run(inputs, Step(model, reference.terms))[name], reference.run(inputs)[name]
     except Exception:  # noqa: BLE001 - the task need not run in the other mode
         return None
     if distance(actual, there).l2 < 0.01 * distance(actual, here).l2:

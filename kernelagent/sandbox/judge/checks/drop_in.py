@@ -14,7 +14,7 @@ from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.harness.weights import gather
 from kernelagent.sandbox.judge.accuracy.domain import Guard
 from kernelagent.sandbox.judge.checks.checks import Checks
-from kernelagent.sandbox.judge.comparison import bound, count_not_finite, distance, is_exact
+from kernelagent.sandbox.judge.comparison import count_not_finite, distance, is_exact
 from kernelagent.sandbox.judge.inputs.sampler import derive
 from kernelagent.sandbox.judge.qualify.qualified import on_meta, same_shapes
 from kernelagent.schema.verdict import Property
@@ -74,12 +74,13 @@ class DropIn:
 
     def _hidden_nan(self) -> str:
         for inputs in self._draws():
-            for index in sorted(self._reference.sampler.continuous):
+            terms, count = self._reference.terms, len(inputs.tensors)
+            for index in [*sorted(self._reference.sampler.continuous), *terms.given(count)]:
                 if name := self._output_that_hides_a_nan(inputs, inputs.tensors[index]):
                     return (
-                        f"a NaN in input tensor {index} reaches the reference's {name}, and its own is finite. fmaxf, "
-                        "fminf and `x > 0 ? x : 0` drop a NaN: write `x < 0 ? 0 : x`, and for a running maximum "
-                        "`(x > m || x != x) ? x : m`"
+                        f"a NaN in {terms.title(index, count)} reaches the reference's {name}, and its own is finite. "
+                        "fmaxf, fminf and `x > 0 ? x : 0` drop a NaN: write `x < 0 ? 0 : x`, and for a running "
+                        "maximum `(x > m || x != x) ? x : m`"
                     )
         return ""
 
@@ -152,11 +153,10 @@ class DropIn:
 
     def _is_wrong(self) -> bool:
         """At any listed size. Eager's output will do, unless they differ; then the full rule decides."""
-        precision = self._reference.settings.precision
         for inputs in self._draws():
             eager = self._reference.run(inputs)
             actual = self._checks._call(inputs, like := on_meta(eager))
-            if not all(distance(actual[n], eager[n]).within(bound(eager[n].dtype, precision)) for n in actual):
+            if not self._checks.agrees(inputs, actual, eager):
                 del eager
                 if self._checks._first_failure(inputs, actual, self._checks._truth(inputs, like)):
                     return True

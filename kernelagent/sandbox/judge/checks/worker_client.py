@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from kernelagent.sandbox.harness.buffer import lay_out
 from kernelagent.sandbox.harness.protocol import (
+    RETURNED,
     Attach,
     Call,
     Capture,
@@ -29,6 +30,7 @@ from kernelagent.sandbox.harness.protocol import (
     Turn,
     Weigh,
 )
+from kernelagent.sandbox.harness.step import written_outputs
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.harness.weights import State
 from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
@@ -62,13 +64,14 @@ class WorkerClient:
 
     def attach(self, *, tight: bool) -> None:
         buffer = self._arena.buffer
-        self._exchange(Attach(size=buffer.size, mutable=self._reference.mutable, tight=tight), Loaded, fds=[buffer.fd])
+        self._exchange(Attach(size=buffer.size, terms=self._reference.terms, tight=tight), Loaded, fds=[buffer.fd])
         self._order(PAUSE)
 
     def idle(self, outputs: Outputs) -> Outputs:
         """Has the worker return a list of such outputs, at no cost. Returns them as they are then named."""
-        returned = [tensor for name, tensor in outputs.items() if name.startswith("output")]
-        self._ask(Idle(outputs=lay_out(returned, packed=True)[0]), Loaded)
+        returned = [tensor for name, tensor in outputs.items() if name.startswith(RETURNED)]
+        state = [tensor for name, tensor in outputs.items() if name.startswith("self.")]
+        self._ask(Idle(outputs=lay_out(returned, packed=True)[0], state=lay_out(state, packed=True)[0]), Loaded)
         return {f"output[{index}]": tensor for index, tensor in enumerate(returned)}
 
     def load(self, state: State, how: Loading = "new") -> list[str]:
@@ -77,7 +80,8 @@ class WorkerClient:
             self.on_trial = True
             self.renew()
         loaded = self._ask(self._arena.put_weights(state).model_copy(update={"how": how}), Loaded)
-        return [name for name in [*state[0], *self._reference.drawn_attributes] if name in loaded.homeless]
+        needed = dict.fromkeys([*state[0], *self._reference.drawn_attributes, *self._reference.terms.state])
+        return [name for name in needed if name in loaded.homeless]
 
     def rearrange(self, what: Rearrangement) -> None:
         self._ask(Rearrange(what=what), Loaded)
@@ -118,16 +122,16 @@ class WorkerClient:
 
     def outputs(self, calls: list[Call], batch: list[Inputs], report: Report) -> list[Outputs]:
         """What each call returned, once it is seen to be of the right kind and to have left its inputs alone."""
-        results = []
+        results, terms = [], self._reference.terms
         for call, inputs, returned, strides in zip(calls, batch, report.returned, report.strides, strict=True):
             self._check_kinds(call, returned)
-            if changed := set(self._arena.changed(call, inputs)) - set(self._reference.mutable):
+            if changed := set(self._arena.changed(call, inputs)) - set(terms.written(len(call.inputs))):
                 raise refusal(
                     "rejected",
-                    f"It overwrites its caller's input (input tensor {min(changed)}), which the reference leaves "
-                    "alone. Write to a new tensor.",
+                    f"It overwrites its caller's input ({terms.title(min(changed), len(call.inputs))}), which the "
+                    "reference leaves alone. Write to a new tensor.",
                 )
-            after = self._reference.changed_inputs(self._arena.buffer.inputs(call))
+            after = written_outputs(self._arena.buffer.inputs(call), terms)
             results.append(self._delivered(call, strides) | {name: tensor.clone() for name, tensor in after.items()})
         return results
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -44,10 +45,12 @@ class Proposals:
         weights: list[Tensor],
         continuous: set[int],
         plain: set[int],
+        counters: set[int],
         skipped: list[str],
         probes: Probes,
     ) -> None:
-        self._plain, self._probes = plain, probes
+        """`counters` are integers that the module keeps, and that no caller can make negative."""
+        self._plain, self._counters, self._probes = plain, counters, probes
         self._signed, self._free, self._repeats = (n not in skipped for n in ("signed", "unstructured", "repeats"))
         tensors = {index: tensor for index, tensor in enumerate(own.tensors) if _can_edit(tensor)}
         self._like = {index: torch.empty_like(tensor, device="meta") for index, tensor in tensors.items()}
@@ -96,7 +99,9 @@ class Proposals:
         most = torch.iinfo(self._like[index].dtype).max
         for value in sorted({end for n in self._lengths for end in (n - 1, n) if own < end <= most}):
             if not self._probes.runs(_holding(index, value)):
-                return top, True
+                # A cache's last position lies a call's length before its end.
+                between = range(top + 1, value)
+                return top + bisect_left(between, True, key=lambda n: not self._probes.runs(_holding(index, n))), True
             top = value
         # Nothing bounds it. If it is a length, the full one is the next that some axis has.
         return next((length for length in self._lengths if own <= length <= most), own), False
@@ -153,8 +158,9 @@ class Proposals:
         for index, (top, bounded) in self._integers.items():
             limits, low = torch.iinfo(self._like[index].dtype), self._spans[index][0]
             ends = [low, top, -top - 1] if bounded else [low, top] + [limits.min, limits.max] * (limits.bits <= 16)
+            ends += [top // 2] * (index in self._counters)
             wanted = dict.fromkeys([*ends, 0, -1, -100, *self._probes.constants()[:_MOST_CONSTANTS]])
-            least = limits.min if self._signed else 0
+            least = limits.min if self._signed and index not in self._counters else 0
             values = [
                 value for value in wanted if least <= value <= limits.max and self._probes.takes(_holding(index, value))
             ]

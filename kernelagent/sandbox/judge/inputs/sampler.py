@@ -44,6 +44,8 @@ class Sampler:
         self._dtype: torch.dtype | None = getattr(torch, dtype) if dtype else None
         self.edits: dict[str, dict[str, list[list[Edit]]]] = {}
         """Those that the reference takes: by variant and size, one list for each call that a candidate gets."""
+        self.complete: Callable[[Inputs, int], Inputs] = lambda inputs, _: inputs
+        """Adds what the step takes beside forward's arguments, under a seed."""
         self._draw_on = device
         try:
             first, plain = self._study()
@@ -91,7 +93,7 @@ class Sampler:
             footprint(tensor).mul_(factor)
             return tensor
 
-        return inputs.map(finish)
+        return self.complete(inputs.map(finish), seed)
 
     def calls(self, name: str, size: Size) -> int:
         """How many draws it takes to show all of a variant."""

@@ -8,7 +8,7 @@ from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.harness.weights import gather
 from kernelagent.sandbox.judge.accuracy.choices import Leaning, Usage
 from kernelagent.sandbox.judge.accuracy.domain import Guard
-from kernelagent.sandbox.judge.comparison import alike
+from kernelagent.sandbox.judge.comparison import alike, is_exact
 from kernelagent.sandbox.judge.inputs.proposals import Draw, Option, Probes, Proposals
 from kernelagent.sandbox.judge.inputs.sizes import named
 from kernelagent.sandbox.judge.inputs.variants import VARIANTS, WEIGHTS, Variant
@@ -111,9 +111,25 @@ class Admission:
             return self._passes(lambda: self._require_usable(self._run(option, task_size, Guard(), bounded=True)[1]))
 
         if (key := named(task_size.size)) not in self._proposals:
-            sampler, weights = self._sampler, list(gather(self._reference.model)[0].values())
-            own, probes = self._own(task_size.size), Probes(constants, runs, takes)
-            self._proposals[key] = Proposals(own, weights, sampler.continuous, sampler.plain, sampler.skipped, probes)
+            sampler, own, terms = self._sampler, self._own(task_size.size), self._reference.terms
+            weights = [tensor for part in gather(self._reference.model) for tensor in part.values()]
+            carried, given = terms.carried(len(own.tensors)), terms.given(len(own.tensors))
+            # Of the step's other tensors only a cache's length is edited.
+            counters = {
+                i for i, name in carried.items() if is_exact(own.tensors[i].dtype) and "num_batches" not in name
+            }
+            own = own.map(
+                lambda index, tensor: tensor.new_empty(0) if index in {*carried, *given} - counters else tensor
+            )
+            self._proposals[key] = Proposals(
+                own,
+                weights,
+                sampler.continuous,
+                sampler.plain,
+                counters,
+                sampler.skipped,
+                Probes(constants, runs, takes),
+            )
         return self._proposals[key]
 
     def _taken(self, draw: Draw, attempt: Callable[[Option], None]) -> Option:

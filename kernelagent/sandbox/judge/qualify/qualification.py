@@ -1,17 +1,15 @@
 """Can any verdict on this task be trusted? Found out before a token is spent."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-
-import torch
 
 from kernelagent.sandbox.harness.buffer import lay_out
 from kernelagent.sandbox.harness.hardware import Hardware
-from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint
+from kernelagent.sandbox.harness.memory import peak_memory
+from kernelagent.sandbox.harness.protocol import GRADIENT
+from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.harness.weights import gather
 from kernelagent.sandbox.judge.accuracy.rule import own_errors
-from kernelagent.sandbox.judge.comparison import alike, bound, count_not_finite, distance
+from kernelagent.sandbox.judge.comparison import alike, bound, count_not_finite, distance, scale_of
 from kernelagent.sandbox.judge.inputs.sizes import named
 from kernelagent.sandbox.judge.inputs.variants import VARIANTS
 from kernelagent.sandbox.judge.qualify.admission import Admission
@@ -21,12 +19,14 @@ from kernelagent.sandbox.judge.qualify.qualified import (
     TaskSize,
     input_values,
     on_meta,
+    output_values,
     same_shapes,
     tensor_values,
 )
 from kernelagent.sandbox.judge.qualify.sources import class_sources
 from kernelagent.sandbox.judge.qualify.steps import Fatal, Steps
 from kernelagent.sandbox.judge.qualify.survey import Survey
+from kernelagent.sandbox.judge.qualify.terms import find_gradients, find_writes, tensor_names
 from kernelagent.sandbox.judge.reference.reference import Reference
 from kernelagent.sandbox.judge.reference.weights import batch_norms
 from kernelagent.sandbox.judge.refusal import Unfit
@@ -67,7 +67,10 @@ class Qualification:
         return self.qualified
 
     def admit_only(self, variant: str) -> None:
-        """Enough for the reference's sampler to draw it."""
+        """Enough for the reference's sampler to draw it, and for its step to be taken."""
+        if not VARIANTS[variant].edited:
+            self._find_terms()
+            return
         self._walk_task_sizes()
         Admission(self.reference, self.qualified, self.steps, self._inputs).admit_inputs([variant])
 
@@ -82,10 +85,9 @@ class Qualification:
     def _walk_task_sizes(self) -> Outputs:
         """Returns the outputs at the largest size."""
         sizes = self.reference.sizes or [{}]
-        for self.size in sizes:
-            self._find_mutable(self._inputs(self.size))
+        self._find_terms()
         stored, loose = gather(self.reference.model)
-        self.facts.weights, self.facts.keeps_inputs = tensor_values(stored), not self.reference.mutable
+        self.facts.weights = tensor_values(stored)
         self.qualified.weight_bytes = lay_out([*stored.values(), *loose.values()], packed=True)[1]
         largest: Outputs = {}
         for self.size in sizes:
@@ -94,20 +96,28 @@ class Qualification:
         self.size = None
         return largest
 
-    def _find_mutable(self, inputs: Inputs) -> None:
-        self.steps.announce(None)
-        before = [(tensor._version, fingerprint(tensor)) for tensor in inputs.tensors]
-        self.reference.run(inputs)
-        after = [(tensor._version, fingerprint(tensor)) for tensor in inputs.tensors]
-        if changed := [index for index, state in enumerate(before) if state != after[index]]:
-            self.reference.mutable, self._drawn = sorted({*self.reference.mutable, *changed}), None
+    def _find_terms(self) -> None:
+        reference, terms, facts = self.reference, self.reference.terms, self.facts
+        for self.size in reference.sizes or [{}]:
+            self.steps.announce(None)
+            names = tensor_names(self._inputs(self.size))
+            find_writes(reference, self._inputs(self.size))
+            self._drawn = None if terms.mutable else self._drawn
+        self.size = None
+        if reference.settings.backward:
+            facts.saved = find_gradients(reference, self._inputs())
+        reference.fix_terms()
+        self._drawn = None if terms.state or terms.backward else self._drawn
+        facts.keeps_inputs, facts.written, facts.autocast = not terms.mutable, terms.state, terms.autocast
+        facts.written_inputs = [name for name, index in names.items() if index in terms.mutable]
+        facts.gradients, facts.upstream = [*terms.input_gradients, *terms.weight_gradients], terms.upstream
 
     def _add_task_size(self, size: Size) -> Outputs:
         inputs = self._inputs(size)
-        with _peak_memory(self.hardware) as peak:
+        with peak_memory(self.hardware.device) as peak:
             own = self.reference.run(inputs)
         task_size = TaskSize(
-            size, input_values(inputs, self.reference.sampler.changing), tensor_values(own), on_meta(own)
+            size, input_values(inputs, self.reference.sampler.changing), output_values(own), on_meta(own)
         )
         self.qualified.task_sizes.append(task_size)
         if not self.qualified.like_listed(inputs):
@@ -139,9 +149,13 @@ class Qualification:
         again = self.reference.run(inputs)
         # With room for atomics in a half type.
         if not same_shapes(again, own) or any(
-            distance(again[name], tensor).l2 > 4 * bound(tensor.dtype, "strict").l2 for name, tensor in own.items()
+            distance(again[name], tensor).l2 > 4 * bound(tensor.dtype, "strict").l2
+            for name, tensor in own.items()
+            if not name.startswith(GRADIENT)
         ):
-            cause = "dropout: use --mode eval" if self.reference.settings.mode == "train" else "torch.rand in forward"
+            settings = self.reference.settings
+            remedy = "set its probability to 0" if settings.backward else "use --mode eval"
+            cause = f"dropout: {remedy}" if settings.mode == "train" else "torch.rand in forward"
             raise Unfit(
                 "The reference disagrees with itself: two calls on the same input give different outputs. "
                 f"It keeps state between calls, or draws random numbers (such as {cause})."
@@ -224,23 +238,16 @@ class Qualification:
         if not same_shapes(truth, like):
             raise Unfit(f"its outputs have other shapes in {wide}")
         self.hardware.release()
-        for name, own in own_errors(self.reference, inputs, truth, {}).errors.items():
-            self.reference.uses_tf32 |= own.uses_tf32
-            if bound(like[name].dtype, self.reference.settings.precision, *own).l2 >= 1:
+        reference, errors = self.reference, own_errors(self.reference, inputs, truth, {}).errors
+        noise = [name for name, own in errors.items() if reference.bound(like[name].dtype, *own).l2 >= 1]
+        scales = sorted(scale_of(truth[name]).rms for name in truth if name.startswith(GRADIENT) and name not in noise)
+        for name in noise:
+            if not (name.startswith(GRADIENT) and scales):
                 raise Fatal(
-                    f"The reference's {name} is mostly rounding noise: it is off from {wide} by {own.error.l2:.2g} of "
-                    "its own size, so a kernel that returned zeros would be as accurate."
+                    f"The reference's {name} is mostly rounding noise: it is off from {wide} by "
+                    f"{errors[name].error.l2:.2g} of its own size, so a kernel that returned zeros would be as "
+                    "accurate."
                 )
+        reference.least_scales = {name: scales[len(scales) // 2] for name in noise}
+        reference.uses_tf32 |= any(own.uses_tf32 for name, own in errors.items() if name not in noise)
         self.facts.uses_tf32 = self.reference.uses_tf32
-
-
-@contextmanager
-def _peak_memory(hardware: Hardware) -> Iterator[list[int]]:
-    peak = [0]
-    if hardware.device.type != "cuda":
-        yield peak
-        return
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    yield peak
-    peak[0] = torch.cuda.max_memory_allocated() - before

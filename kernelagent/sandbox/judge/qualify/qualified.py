@@ -118,6 +118,11 @@ def tensor_values(tensors: Outputs) -> list[Value]:
     return [_value(name, tensor) for name, tensor in tensors.items()]
 
 
+def output_values(outputs: Outputs) -> list[Value]:
+    """As forward's caller sees them: without the module's state and the gradients."""
+    return [value for value in tensor_values(outputs) if value.name.startswith(("output", "input"))]
+
+
 def _is_below_infinity(tensor: Tensor) -> bool:
     """And holds no NaN."""
     return all(part.float().max() < math.inf for part in chunks(tensor))

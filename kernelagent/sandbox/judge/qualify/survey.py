@@ -5,7 +5,7 @@ import random
 
 from kernelagent.sandbox.judge.inputs.sizes import Range, named, product
 from kernelagent.sandbox.judge.qualify.forms import Sample, fit_forms
-from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask, Unlisted, input_values, tensor_values
+from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask, Unlisted, input_values, output_values
 from kernelagent.sandbox.judge.qualify.steps import NO_ROOM, Steps
 from kernelagent.sandbox.judge.reference.reference import Reference
 from kernelagent.sandbox.judge.refusal import Unfit
@@ -93,7 +93,7 @@ class Survey:
             raise Unfit("its output is not finite")
         self._qualified.note_untimed(inputs, outputs)
         self._samples.append(
-            Sample(size, input_values(inputs, self._reference.sampler.changing) + tensor_values(outputs))
+            Sample(size, input_values(inputs, self._reference.sampler.changing) + output_values(outputs))
         )
 
     def _record(self) -> None:

@@ -9,14 +9,17 @@ from torch import Tensor, nn
 
 from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.modules import OnDevice, cast_model, load_task, seed_all
-from kernelagent.sandbox.harness.protocol import Job
+from kernelagent.sandbox.harness.protocol import Job, Terms
+from kernelagent.sandbox.harness.step import Step, Steppable, disposable, written_outputs
 from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
 from kernelagent.sandbox.harness.weights import gather, load_weights
+from kernelagent.sandbox.judge.comparison import Distance, bound
 from kernelagent.sandbox.judge.inputs.sampler import Sampler, derive, is_continuous, seeds_ignored
 from kernelagent.sandbox.judge.inputs.sizes import listed_sizes, product
 from kernelagent.sandbox.judge.inputs.variants import skipped_variants
-from kernelagent.sandbox.judge.reference import weights, widening
+from kernelagent.sandbox.judge.reference import weights, widening, writes
 from kernelagent.sandbox.judge.reference.copying import copied
+from kernelagent.sandbox.judge.reference.extras import Extras
 from kernelagent.sandbox.judge.reference.scales import Scales
 from kernelagent.sandbox.judge.refusal import Unfit
 from kernelagent.schema.profile import Size
@@ -40,9 +43,12 @@ class Reference:
         largest: Size = max(self.sizes, key=product, default={})
         self.sampler = Sampler(self.module.get_inputs, device, self.settings.dtype, largest, skipped)
         self.settles_statistics = False
-        self.compiled: Callable[..., Any] | None = None
-        self.mutable: list[int] = []
-        """The input tensors that the reference changes."""
+        self.terms = Terms(kind=job.kind, autocast=_autocast(self.module))
+        """Qualification fills in the rest, and then calls `fix_terms`."""
+        self.step = Step(self.model, self.terms)
+        self.compiled: Step | None = None
+        self.least_scales: dict[str, float] = {}
+        """Of the gradients that are zero but for rounding, as is that of a bias before a batch norm."""
         self.choices: set[str] = set()
         """The kinds of tie that it uses the outcome of: `promised` as by argmax, and `open` as by topk."""
         self.unordered: dict[str, int] = {}
@@ -55,11 +61,18 @@ class Reference:
         """Whether PyTorch, at its defaults, uses TF32 for this task."""
         self._wide: nn.Module | None = None
 
-    def baselines(self, size: Size) -> dict[str, Callable[..., Any]]:
-        """At a size that is not listed, torch.compile would have to compile again."""
-        if self.compiled is None or (size and size not in self.sizes):
-            return {"eager": self.model}
-        return {"eager": self.model, "compile": self.compiled}
+    def fix_terms(self) -> None:
+        self.step = Step(self.model, self.terms)
+        self.sampler.complete = Extras(self.step, self.device)
+
+    def baselines(self, size: Size) -> list[Step]:
+        """Eager first. At a size that is not listed, torch.compile would have to compile again."""
+        return [self.step] if self.compiled is None or (size and size not in self.sizes) else [self.step, self.compiled]
+
+    def bound(self, dtype: torch.dtype, own: Distance | None = None, uses_tf32: bool = False) -> Distance:
+        """Under autocast, a float32 output is computed in the half type."""
+        dtype = getattr(torch, self.terms.autocast) if self.terms.autocast and dtype == torch.float32 else dtype
+        return bound(dtype, self.settings.precision, own, uses_tf32)
 
     def reseed(self, seed: int) -> None:
         """New weights, in place, so that the compiled model has them too."""
@@ -107,24 +120,22 @@ class Reference:
         self.has_float64, self._float32_fits = False, was == "float64"
         return was != "reference"
 
-    def run(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Outputs:
+    def run(self, inputs: Inputs, step: Steppable | None = None) -> Outputs:
         """Leaves `inputs` as they are."""
-        own = self.disposable(inputs)
-        output = (self.model if model is None else model)(*own.arguments())
-        return self.in_order(flatten(output, self.device)) | self.changed_inputs(own)
+        own = disposable(inputs, self.terms)
+        with (step or self.step).on(own) as call:
+            outputs = flatten(call(), self.device)
+        # A view of the module's state would change with the next call.
+        outputs = {name: tensor.clone() for name, tensor in outputs.items()} if self.terms.state else outputs
+        return writes.cropped(self.in_order(outputs) | written_outputs(own, self.terms), inputs)
 
     def in_order(self, outputs: Outputs) -> Outputs:
         return outputs | {name: outputs[name].sort(axis).values for name, axis in self.unordered.items()}
 
-    def disposable(self, inputs: Inputs) -> Inputs:
-        return inputs.map(lambda index, tensor: exact_copy(tensor) if index in self.mutable else tensor)
-
-    def changed_inputs(self, inputs: Inputs) -> Outputs:
-        return {f"input tensor {index} after the call": footprint(inputs.tensors[index]) for index in self.mutable}
-
     def dtypes(self, inputs: Inputs) -> set[torch.dtype]:
-        """The floating types of the inputs and the weights."""
-        return {tensor.dtype for tensor in (*inputs.tensors, *self.model.parameters()) if tensor.is_floating_point()}
+        """The floating types of the inputs, the weights and autocast."""
+        found = {tensor.dtype for tensor in (*inputs.tensors, *self.model.parameters()) if tensor.is_floating_point()}
+        return found | {getattr(torch, self.terms.autocast)} if self.terms.autocast else found
 
     def truth(
         self,
@@ -148,7 +159,7 @@ class Reference:
 
         if wide and self._wide is None:
             self._wide = widening.widened(self.model, wide)
-        model = self._wide if wide else self.model
+        model = self._wide if self._wide is not None and wide else self.model
         if jitter and (in_weights or not self.sampler.continuous):  # Token ids can't be jittered.
             model = _jittered(model, jitter)
         inputs, own = inputs.map(widened), self.dtypes(inputs)
@@ -156,7 +167,7 @@ class Reference:
             stack.enter_context(widening.computing(wide, own) if wide else nullcontext())
             stack.enter_context(nullcontext() if self.has_float64 else tf32(False))
             stack.enter_context(mode or nullcontext())
-            outputs = self.run(inputs, model)
+            outputs = self.run(inputs, Step(model, self.terms.model_copy(update={"autocast": None} if wide else {})))
         return {name: _narrowed(tensor, (like or {}).get(name, tensor)) for name, tensor in outputs.items()}
 
     def _make(self, seed: int) -> nn.Module:
@@ -205,6 +216,13 @@ def tf32(allowed: bool) -> Iterator[None]:
     finally:
         for switch, was in zip(switches, before, strict=True):
             setattr(switch, name, was)
+
+
+def _autocast(task: object) -> str | None:
+    dtype = getattr(task, "AUTOCAST", None)
+    if dtype not in (None, torch.bfloat16, torch.float16):
+        raise Unfit(f"AUTOCAST must be torch.bfloat16, torch.float16 or None, not {dtype!r:.80}.")
+    return str(dtype).removeprefix("torch.") if dtype else None
 
 
 def _jittered(model: Any, jitter: Callable[[Tensor], None]) -> Any:

@@ -14,10 +14,11 @@ import torch
 from kernelagent.sandbox.harness import graphs
 from kernelagent.sandbox.harness.buffer import exact_copy
 from kernelagent.sandbox.harness.caller import Caller
-from kernelagent.sandbox.harness.graphs import Model
 from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.memory import peak_memory
+from kernelagent.sandbox.harness.step import Step, Steppable, afresh
 from kernelagent.sandbox.harness.tracing import trace
-from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint, flatten
+from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint
 from kernelagent.sandbox.judge.comparison import distance
 from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask, TaskSize, same_shapes
 from kernelagent.sandbox.judge.qualify.steps import Steps
@@ -47,7 +48,7 @@ class Baselines:
         self._listed = [
             ListedSize(size=each.size, inputs=each.inputs, outputs=each.returned) for each in qualified.task_sizes
         ]
-        self._models: dict[str, Model] = {"eager": reference.model}
+        self._steps: dict[str, Step] = {"eager": reference.step}
         self._tried: set[Baseline] = set()
         self._working: list[Baseline] = []
         self._tuning_thread: ThreadPoolExecutor | None = None
@@ -67,7 +68,7 @@ class Baselines:
         self._tried.add(BASELINES["eager"])
         self._tf32_matters = self.has_tf32 and self._tf32_changes_the_output()
         self._add(steps, "eager" if self._reference.settings.baseline == "eager" else "both")
-        self._reference.compiled = self._models["compile"] if BASELINES["compile"] in self._working else None
+        self._reference.compiled = self._steps["compile"] if BASELINES["compile"] in self._working else None
         steps.optional("profile", "There is no profile", partial(self._profile, profiler))
         self._record()
 
@@ -101,8 +102,8 @@ class Baselines:
             for task_size in self._qualified.task_sizes
         )
 
-    def model(self, baseline: Baseline) -> Model:
-        return self._models[baseline.method.name]
+    def step(self, baseline: Baseline) -> Step:
+        return self._steps[baseline.method.name]
 
     def run(self, baseline: Baseline, work: Callable[[], T]) -> T:
         """Does the work with PyTorch's switches as this baseline has them."""
@@ -119,14 +120,16 @@ class Baselines:
         return thread.submit(switched).result() if thread else switched()
 
     def capture(self, baseline: Baseline, batch: list[Inputs]) -> graphs.Replay:
-        return self.run(baseline, lambda: graphs.Replay(self.model(baseline), batch))
+        return self.run(baseline, lambda: graphs.Replay(self.step(baseline), batch))
 
     def trace(self, baseline: Baseline, size: Size) -> Trace:
         """A replay runs the same kernels as a call."""
         self._reference.reseed(SEED)  # The last trial may have left the user's own weights.
-        call = partial(self.model(baseline), *self._reference.sampler.draw("own", SEED, size).arguments())
-        self.run(baseline, call)
-        found = trace(partial(self.run, baseline, call), self._hardware, size, None)
+        inputs = self._reference.sampler.draw("own", SEED, size)
+        with afresh(self.step(baseline), inputs) as call:
+            self.run(baseline, call)
+        with afresh(self.step(baseline), inputs) as call:
+            found = trace(partial(self.run, baseline, call), self._hardware, size, None)
         return found.model_copy(update={"baseline": baseline.method.name})
 
     def _add(self, steps: Steps, level: Level, lease: autotuning.SharedLease | None = None) -> None:
@@ -176,24 +179,26 @@ class Baselines:
         config, method = torch._dynamo.config, baseline.method
         config.recompile_limit = _RECOMPILES * len(self._listed)
         config.accumulated_recompile_limit = 32 * config.recompile_limit
-        if method.name not in self._models:
+        if method.name not in self._steps:
             dynamic = None if self._qualified.shapes_vary else False
             options = torch._inductor.list_mode_options(method.compile_mode) | {"freezing": method.frozen}
-            self._models[method.name] = torch.compile(self._reference.model, dynamic=dynamic, options=options)
+            compiled = torch.compile(self._reference.model, dynamic=dynamic, options=options)
+            self._steps[method.name] = self._reference.step.through(compiled)
         # Dynamo makes constants of the weights only if freezing is on while it traces.
         with torch._inductor.config.patch(freezing=method.frozen):
             self._call(baseline, task_size)
 
     def _call(self, baseline: Baseline, task_size: TaskSize) -> Outputs:
-        return self._reference.run(self._inputs(task_size), self.model(baseline))
+        return self._reference.run(self._inputs(task_size), self.step(baseline))
 
     def _require_eagers(self, inputs: Inputs, outputs: Outputs) -> None:
         """A wrong baseline is no mark to beat. And torch.compile's error widens the bounds for candidates."""
-        eager = self._reference.run(inputs)
-        if not same_shapes(outputs, eager) or any(distance(outputs[name], eager[name]).l2 > 0.05 for name in eager):
+        eager, least = self._reference.run(inputs), self._reference.least_scales
+        errors = (distance(outputs[name], eager[name], ordinary=least.get(name, 0)) for name in eager)
+        if not same_shapes(outputs, eager) or any(error.l2 > 0.05 for error in errors):
             raise Unfit("its output differs from eager's")
 
-    def _replay(self, baseline: Baseline, task_size: TaskSize) -> Model:
+    def _replay(self, baseline: Baseline, task_size: TaskSize) -> Steppable:
         """Captured on one draw, and seen to be right on another."""
         inputs = self._inputs(task_size)
         static = self._reference.sampler.draw("own", SEED + 1, task_size.size).map(lambda _, tensor: exact_copy(tensor))
@@ -203,26 +208,28 @@ class Baselines:
             raise Unfit(str(error)) from None
         except graphs.CaptureFailed:
             os._exit(1)  # The next judge leaves this step out.
-        graphs.copy_inputs(inputs, static)
-        self._require_eagers(inputs, flatten(replay(), self._hardware.device) | self._reference.changed_inputs(static))
+        self._require_eagers(inputs, self._reference.run(inputs, replay))
         return replay
 
     def _milliseconds(self, baseline: Baseline, task_size: TaskSize) -> float:
         inputs = self._inputs(task_size)
-        model = self._replay(baseline, task_size) if baseline.graph else self.model(baseline)
+        step = self._replay(baseline, task_size) if baseline.graph else self.step(baseline)
 
         def median() -> float:
             """Of the later half, since a device that has been idle takes some milliseconds to reach its clocks."""
-            time_call, deadline = (
-                Caller(self._hardware, self._reference.mutable).time_again,
-                time.monotonic() + _SECONDS,
-            )
+            time_call, deadline = Caller(self._hardware).time_again, time.monotonic() + _SECONDS
             times: list[int] = []
             while len(times) < 3 or time.monotonic() < deadline:
-                times.append(time_call(model, inputs))
+                times.append(time_call(step, inputs))
             return statistics.median(times[len(times) // 2 :]) / 1e6
 
-        return self.run(baseline, median)
+        milliseconds = self.run(baseline, median)
+        if self._on_gpu and step.terms.backward and not baseline.graph:
+            with afresh(step, inputs) as call, peak_memory(self._hardware.device) as peak:
+                self.run(baseline, call)
+            peaks = self._qualified.preparation.baselines_peak_bytes
+            peaks[baseline.name] = max(peak[0], peaks.get(baseline.name, 0))
+        return milliseconds
 
     def _require_time_for(self, task_size: TaskSize) -> None:
         if (needed := _FEWEST_CALLS * task_size.eager_ms / 1000) > self._reference.settings.timeout:
@@ -247,10 +254,8 @@ class Baselines:
     def _profile(self, profiler: Profiler) -> None:
         reference = self._reference
         for task_size, listed in zip(self._qualified.task_sizes, self._listed, strict=True):
-            inputs = reference.disposable(self._inputs(task_size))
-            listed.profile = profiler.run(
-                reference.model, inputs, tf32=reference.uses_tf32 or not reference.has_float64
-            )
+            has_tf32 = reference.uses_tf32 or not reference.has_float64
+            listed.profile = profiler.run(reference.step, self._inputs(task_size), tf32=has_tf32)
         self._drawn = None
 
     def _record(self) -> None:

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kernelagent.sandbox.harness.dispatching import EagerMode
 from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.step import Step, disposable
 from kernelagent.sandbox.harness.values import Inputs
 from kernelagent.sandbox.judge.timing import work
 from kernelagent.sandbox.judge.timing.rates import measure
@@ -29,22 +30,23 @@ class Profiler:
     def __init__(self, hardware: Hardware, precision: Precision, known: Rates | None) -> None:
         self._hardware, self._precision, self._rates = hardware, precision, known
 
-    def run(self, model: nn.Module, inputs: Inputs, *, tf32: bool) -> Profile:
+    def run(self, step: Step, inputs: Inputs, *, tf32: bool) -> Profile:
         """The model has been called on such inputs before. `tf32`: cuDNN may be using TF32 for it."""
         self._rates = self._rates or measure(self._hardware)
-        first = self._record(model, inputs, self._rates, tf32)
+        first = self._record(step, inputs, self._rates, tf32)
         # The recorder's own start can outweigh a short operator.
-        return first if first.busy_ms > _SHORT_MS else self._record(model, inputs, self._rates, tf32)
+        return first if first.busy_ms > _SHORT_MS else self._record(step, inputs, self._rates, tf32)
 
-    def _record(self, model: nn.Module, inputs: Inputs, rates: Rates, tf32: bool) -> Profile:
+    def _record(self, step: Step, inputs: Inputs, rates: Rates, tf32: bool) -> Profile:
+        inputs, model = disposable(inputs, step.terms), step.module
         recorder = _Recorder(self._hardware, work.Traffic([*inputs.tensors, *model.parameters(), *model.buffers()]))
-        arguments = inputs.arguments()
-        self._hardware.flush()
-        with recorder:
-            output = model(*arguments)
+        with step.on(inputs) as call:
+            self._hardware.flush()
+            with recorder:
+                output = call()
         self._hardware.synchronize()
         operators = _grouped(recorder.steps)
-        moved = recorder.traffic.total(output)
+        moved = recorder.traffic.total([*output.values()] if step.terms.backward else output)
         seconds = sum(work.least_seconds(step.arithmetic, self._precision, rates, tf32) for step in recorder.steps)
         return Profile(
             operators=operators[:_LISTED],

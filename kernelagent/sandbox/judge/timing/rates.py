@@ -64,4 +64,4 @@ def _working_seconds(hardware: Hardware, work: Callable[[], object], overhead: f
 
 def _seconds(hardware: Hardware, work: Callable[[], object], times: int) -> list[float]:
     caller = Caller(hardware)
-    return [caller.time(work, [])[1] / 1e9 for _ in range(times)]
+    return [caller.time(work)[1] / 1e9 for _ in range(times)]

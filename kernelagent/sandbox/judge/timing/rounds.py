@@ -15,6 +15,7 @@ import torch
 from kernelagent.sandbox.harness.caller import REHEARSAL_MS, Caller
 from kernelagent.sandbox.harness.graphs import Replay, copy_inputs
 from kernelagent.sandbox.harness.protocol import Report, Turn
+from kernelagent.sandbox.harness.step import Steppable, written_outputs
 from kernelagent.sandbox.harness.values import Outputs
 from kernelagent.sandbox.judge.checks.aliases import Aliases
 from kernelagent.sandbox.judge.checks.checks import Checks
@@ -76,7 +77,7 @@ class Rounds:
         self._checks, self._baselines, self._task_size = checks, baselines, task_size
         self._reference, self._qualified = checks.reference, checks.qualified
         self._draws, self._aliases = Draws(checks, task_size), Aliases(checks.reference)
-        self._schedule, self._caller = self._draws.schedule, Caller(checks.hardware, checks.reference.mutable)
+        self._schedule, self._caller = self._draws.schedule, Caller(checks.hardware)
         self._chance = random.Random(derive(checks.seed, "order", *task_size.size.values()))
         self._on_gpu = checks.hardware.device.type == "cuda"
         self._idle_ms: list[float] = []
@@ -209,12 +210,12 @@ class Rounds:
         self._draws.fill(draw)
         if baseline.graph and name not in self._replays:
             self._replays[name] = self._baselines.capture(baseline, [buffer.inputs(call) for call in turn.all_calls])
-        models = [self._replays.get(name) or self._baselines.model(baseline)] * len(turn.all_calls)
-        results = self._baselines.run(baseline, lambda: self._caller.take_turn(models, turn, buffer, places))
+        steps: list[Steppable] = [self._replays.get(name) or self._baselines.step(baseline)] * len(turn.all_calls)
+        results = self._baselines.run(baseline, lambda: self._caller.take_turn(steps, turn, buffer, places))
         outputs = [
             {
-                output: tensor.clone() if buffer.holds(tensor) else tensor
-                for output, tensor in (result.outputs | self._reference.changed_inputs(result.inputs)).items()
+                output: tensor.clone() if buffer.holds(tensor) or self._reference.step.holds(tensor) else tensor
+                for output, tensor in (result.delivered | written_outputs(result.inputs, self._reference.terms)).items()
             }
             for result in (results if name == "eager" else [])
         ]
@@ -223,7 +224,7 @@ class Rounds:
     def _time_copying(self) -> float:
         """What a turn of replays spends on moving inputs to its graph's own and back, outside the clock."""
         one, other, *_ = self._draws.batch("own")
-        return 2 * self._schedule.draws * self._caller.time(copy_inputs, [one, other])[1] / 1e6
+        return 2 * self._schedule.draws * self._caller.time(lambda: copy_inputs(one, other))[1] / 1e6
 
     def _unreported_ms(self, result: TurnResult) -> float:
         """A rehearsal may overrun by one call."""

@@ -13,6 +13,9 @@ from kernelagent.schema.settings import Precision
 FREE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "unsafe_split", "unsafe_chunk"}
 """Besides views, the operators that launch nothing."""
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
+_OVERWRITES = {"copy_", "index_copy_", "index_put_", "_index_put_impl_", "scatter_", "masked_scatter_", "put_"}
+_UPDATES = _OVERWRITES - {"copy_"} | {"index_add_", "scatter_add_", "scatter_reduce_"}
+"""They touch as much of their first argument as their last one holds."""
 _RECURRENT = {"_cudnn_rnn": lambda args: args[1], "mkldnn_rnn_layer": lambda args: args[1:3]}
 """Where each has its weights."""
 
@@ -33,9 +36,10 @@ def arithmetic(func: Any, args: Any, kwargs: Any, result: Any) -> Arithmetic:
         weights = sum(weight.numel() for weight in _RECURRENT[name](args) if weight.dim() == 2)
         flops = 2 * weights * args[0].numel() // args[0].shape[-1]
     elif name.startswith("_scaled_dot_product"):
+        is_backward = name.endswith("backward")  # It starts with the upstream gradient, and has twice the products.
         batch, heads, _, _ = args[0].shape
-        shapes = [(batch, heads, *tensor.shape[2:]) for tensor in args[:3]]
-        flops = sdpa_flop_count(*shapes) // (2 if _is_causal(func, args, kwargs) else 1)
+        shapes = [(batch, heads, *tensor.shape[2:]) for tensor in args[is_backward:][:3]]
+        flops = (1 + is_backward) * sdpa_flop_count(*shapes) // (2 if _is_causal(func, args, kwargs) else 1)
     elif name in ("_native_multi_head_attention", "_transformer_encoder_layer_fwd"):
         weights = sum(tensor.numel() for tensor in tensors(args) if tensor.dim() == 2 and tensor.is_floating_point())
         flops = 2 * weights * args[0].numel() // args[0].shape[-1] + 4 * args[0].shape[-2] * args[0].numel()
@@ -68,14 +72,19 @@ class Traffic:
 
     def add(self, name: str, arguments: list[Tensor], results: list[Tensor]) -> int:
         """The bytes that this one operator reads and writes."""
-        moved = written = sum(map(_bytes, results))
+        sizes = [
+            min(_bytes(tensor), arguments[-1].nbytes) if name in _UPDATES else _bytes(tensor) for tensor in results
+        ]
+        moved = written = sum(sizes)
         for place, tensor in enumerate(arguments):
-            read = min(written, _bytes(tensor)) if name in _LOOKUPS and place == 0 else _bytes(tensor)
+            read = _bytes(tensor)
+            if place == 0:
+                read = 0 if name in _OVERWRITES else min(written, read) if name in _LOOKUPS | _UPDATES else read
             moved += read
             if (reads := self._read.get(_home(tensor))) is not None:
                 offset = int(tensor.storage_offset())
                 reads[offset] = max(read, reads.get(offset, 0))
-        self._written |= {_home(tensor): _bytes(tensor) for tensor in results if _home(tensor) in self._sizes}
+        self._written |= {_home(t): size for t, size in zip(results, sizes, strict=True) if _home(t) in self._sizes}
         return moved
 
     def total(self, output: Any) -> int:
