@@ -78,7 +78,7 @@ def _judged(
     """A copy of the attempt, with the verdict that it gets here."""
     code, problem = attempt.code, None
     if attempt.reply:
-        answer = answer_in(attempt.reply)
+        answer = answer_in(attempt.reply, run.parent_code(attempt))
         code, problem = answer.code, answer.problem
     if attempt.code not in (None, code):
         observer.note(f"The candidate.py of attempt {attempt.id} is not the code in its reply. The reply is judged.")

@@ -38,6 +38,8 @@ class Brief(BaseModel):
     earlier: list[Tried]
     parent: Tried | None
     """The attempt to improve if it is correct, and to repair if not."""
+    partner: Tried | None = None
+    """A correct attempt of another design, to take kernels from."""
     best: str | None = None
     """The id of the fastest correct attempt so far."""
     direction: int = 0

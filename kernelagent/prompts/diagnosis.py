@@ -16,6 +16,10 @@ _GLUE = re.compile(
     r"elementwise|nchwToNhwc|nhwcToNchw|CatArray|transpose|convertTensor|AddPadding|Memcpy", re.IGNORECASE
 )
 _LISTED_SIZES = 12
+_LISTED_VARIANTS = 16
+_WORK = re.compile(
+    r"^# Work: `?(\w+)[^,\n]{0,80}, ~?(\d{1,9}(?:\.\d+)?) ?MB, ~?(\d{1,9}(?:\.\d+)?) ?GFLOP", re.MULTILINE
+)
 
 
 def diagnose(brief: Brief, tried: Tried, kernels: int) -> list[str]:
@@ -23,8 +27,8 @@ def diagnose(brief: Brief, tried: Tried, kernels: int) -> list[str]:
     verdict, trace = tried.verdict, tried.trace
     paragraphs = [_floor(brief, verdict), _sizes(brief, verdict)]
     if trace and trace.kernels:
-        paragraphs += [_kernels(brief, trace, kernels), _waste(brief, verdict, trace)]
-    return [text for text in [*paragraphs, _allowances(verdict)] if text]
+        paragraphs += [timeline(brief, tried, kernels), _waste(brief, verdict, trace)]
+    return [text for text in [*paragraphs, _sweep(brief, tried), _allowances(verdict)] if text]
 
 
 def _floor(brief: Brief, verdict: Verdict) -> str:
@@ -46,18 +50,48 @@ def _sizes(brief: Brief, verdict: Verdict) -> str:
     return "\n".join(["By size:", *lines]) if lines else ""
 
 
-def _kernels(brief: Brief, trace: Trace, most: int) -> str:
+def timeline(brief: Brief, tried: Tried, most: int) -> str:
+    """Its kernels in order, like the baseline's, so that the two can be read side by side."""
+    trace = tried.trace or Trace()
     at = f" at {size(trace.size)}" if trace.size else ""
-    lines = [f"One call{at} is busy for {ms(trace.busy_ms)}:"]
-    for kernel in trace.kernels[:most]:
-        line = f"- {percent(kernel.ms, trace.busy_ms)}, {ms(kernel.ms)}: {named(kernel)}"
-        line += ", your own." if kernel.own else "."
+    overlap = " Where two overlap, the later counts from the end of the earlier." * (brief.machine.kind == "cuda")
+    lines = [f"One call{at} is busy for {ms(trace.busy_ms)}.{overlap}"]
+    bounds = _bounds(brief, tried.code or "")
+    for kernel in trace.in_order(most):
+        told = [f"- {percent(kernel.ms, trace.busy_ms)}, {ms(kernel.ms)}: {named(kernel)}{', your own' * kernel.own}."]
+        stated = bounds.get(kernel.name.partition("<")[0].rpartition("::")[2], [])
+        if bound := sum(stated[: kernel.calls]):
+            told.append(f"Its stated work needs {ms(bound)}, so {ms(max(0, kernel.ms - bound))} is left to gain.")
+            del stated[: kernel.calls]
         if kernel.ms >= _WORTH_DETAIL * trace.busy_ms:
-            line = " ".join([line, *(_resources(brief, kernel) if kernel.own else []), *_metrics(kernel)])
-        lines.append(line)
+            told += [*(_resources(brief, kernel) if kernel.own else []), *_metrics(kernel)]
+        lines.append(" ".join(told))
     if (rest := trace.busy_ms - sum(kernel.ms for kernel in trace.kernels[:most])) >= 0.005 * trace.busy_ms:
         lines.append(f"- {percent(rest, trace.busy_ms)}, {ms(rest)}: all others.")
     return "\n".join(lines)
+
+
+def _bounds(brief: Brief, code: str) -> dict[str, list[float]]:
+    """For each kernel's launches, the time that the bytes or FLOPs in its `# Work:` lines take at the floor's rates."""
+    bounds: dict[str, list[float]] = {}
+    if profile := brief.preparation.profile:
+        floor, rates = profile.floor, profile.rates
+        ms_per_flop = floor.compute_ms / floor.flops if floor.flops else 1000 / rates.flops["float32"]
+        for name, megabytes, gigaflops in _WORK.findall(code):
+            memory_ms = 1e9 * float(megabytes) / rates.bytes_per_second
+            bounds.setdefault(name, []).append(max(memory_ms, 1e9 * float(gigaflops) * ms_per_flop))
+    return bounds
+
+
+def _sweep(brief: Brief, tried: Tried) -> str:
+    """What a constant does to the time shows what limits a kernel."""
+    origin = tried.parent if tried.tuned else tried.id
+    lines = []
+    for each in brief.earlier:
+        if each.id == origin or (each.tuned and each.parent == origin):
+            outcome = ms(each.verdict.fastest_ms) if each.verdict.fastest_ms else each.verdict.status
+            lines.append(f"- {(each.tuned or 'as written')[:160]}: {outcome}")
+    return "\n".join(["Tuning has tried:", *lines[: 1 + _LISTED_VARIANTS]]) if lines[1:] else ""
 
 
 def _resources(brief: Brief, kernel: Kernel) -> list[str]:
@@ -122,7 +156,8 @@ def _waste(brief: Brief, verdict: Verdict, trace: Trace) -> str:
     told = []
     timed = next((each for each in verdict.by_size if each.size == trace.size or not verdict.sizes), None)
     time_ms = timed.fastest_ms if timed else None
-    if time_ms and (idle := time_ms - trace.busy_ms) > 0.15 * time_ms:
+    call_ms = brief.preparation.profile.floor.call_ms if brief.preparation.profile else 0  # No candidate can save it.
+    if time_ms and (idle := time_ms - call_ms - trace.busy_ms) > 0.15 * time_ms:
         python = "" if timed and timed.graph_ms else "Python, and "
         told.append(
             f"The GPU is idle for {ms(idle)}, {percent(idle, time_ms)} of the call: that is {python}starting "

@@ -7,13 +7,15 @@ from pydantic import BaseModel
 from kernelagent.prompts.brief import Brief, Tried
 from kernelagent.prompts.sections import Detail, variables_for
 from kernelagent.prompts.templating import Templates
+from kernelagent.schema.profile import MAX_KERNELS
 
 _FULL = Detail(
     example=True,
     advice=True,
+    partner=True,
     notes=16,
     operators=12,
-    kernels=8,
+    kernels=MAX_KERNELS,
     ledger=12,
     values=40,
     imported=80_000,
@@ -21,7 +23,7 @@ _FULL = Detail(
     feedback=6_000,
 )
 _MEDIUM = _FULL._replace(
-    example=False, notes=2, operators=6, kernels=4, ledger=6, values=12, imported=40_000, feedback=3_000
+    example=False, partner=False, notes=2, operators=6, kernels=6, ledger=6, values=12, imported=40_000, feedback=3_000
 )
 _SHORT = _MEDIUM._replace(advice=False, notes=0, operators=3, ledger=3, values=8, imported=20_000, feedback=1_500)
 _NO_PARENT = _SHORT._replace(code=0)

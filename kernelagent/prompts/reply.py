@@ -6,6 +6,7 @@ import warnings
 
 from pydantic import BaseModel
 
+from kernelagent.prompts.edits import BadEdit, edited, end_of_edits
 from kernelagent.prompts.markup import Block, after_reasoning, before_open_reasoning, fenced_blocks
 from kernelagent.sandbox.languages import LANGUAGES
 
@@ -37,8 +38,11 @@ class Answer(BaseModel):
     """There is no code because the reply ended too early."""
 
 
-def read_reply(text: str, cut_off: bool = False) -> Answer:
-    """The answer in a reply. `cut_off` is the server's word; without it, the text may still show as much."""
+def read_reply(text: str, cut_off: bool = False, parent: str | None = None) -> Answer:
+    """The answer in a reply, which may be edits to the code of its `parent`.
+
+    `cut_off` is the server's word; without it, the text may still show as much.
+    """
     if len(text) > MAX_REPLY_CHARACTERS:
         return Answer(text="", problem=f"The reply is longer than the limit of {MAX_REPLY_CHARACTERS:,} characters.")
     text = _ODD_SPACES.sub(" ", _NO_WIDTH.sub("", text)).replace("\r\n", "\n")
@@ -48,8 +52,11 @@ def read_reply(text: str, cut_off: bool = False) -> Answer:
     if (before := before_open_reasoning(text)) is not None:
         text, cut_off = before.rstrip(), True
     blocks = fenced_blocks(text)
-    if not reasoned and (cut_off or _is_unfinished_reasoning(text, blocks)):
+    rest = text[end:] if (end := end_of_edits(text)) else text
+    if not reasoned and (cut_off or (len(rest) >= _LONG_PROSE and _is_unfinished_reasoning(text, blocks))):
         return _cut_off("")
+    if end and not (_DEFINES_MODEL.search(rest) and _IMPORTS_TORCH.search(rest)):
+        return _cut_off(text) if cut_off else _with_edits(text, parent)
     if _ends_inside_the_code(blocks, cut_off):
         return _cut_off(text)
     code = _fenced_code(blocks) or (None if cut_off else _bare_code(text, reasoned))
@@ -59,6 +66,15 @@ def read_reply(text: str, cut_off: bool = False) -> Answer:
         return _cut_off(text)
     lack = "holds no code block that defines `ModelNew`" if text else "holds no answer"
     return Answer(text=text, problem=f"The reply {lack}. Give the whole file in one ```python block.")
+
+
+def _with_edits(text: str, parent: str | None) -> Answer:
+    if parent is None:
+        return Answer(text=text, problem="There is no file to edit. Give the whole file in one ```python block.")
+    try:
+        return Answer(text=text, code=edited(parent, text))
+    except BadEdit as error:
+        return Answer(text=text, problem=f"{error} No edit was applied.")
 
 
 def _cut_off(text: str) -> Answer:
@@ -73,7 +89,7 @@ def _is_unfinished_reasoning(text: str, blocks: list[Block]) -> bool:
     """Long prose that stops in mid-sentence, any code in it being far from both ends."""
     lines = text.split("\n")
     last = lines[-1].strip()
-    if len(text) < _LONG_PROSE or not (last[-1].isalnum() or last[-1] in ",:;(=") or _LIST_ITEM.match(last):
+    if not (last[-1].isalnum() or last[-1] in ",:;(=") or _LIST_ITEM.match(last):
         return False
     drafts = [block for block in blocks if _DEFINES_MODEL.search(block.code)]
     if not drafts:

@@ -7,7 +7,7 @@ import jinja2
 
 from kernelagent.prompts import wording
 from kernelagent.prompts.brief import Brief, Goal, Tried
-from kernelagent.prompts.diagnosis import diagnose
+from kernelagent.prompts.diagnosis import diagnose, timeline
 from kernelagent.prompts.directions import direction_for
 from kernelagent.prompts.ledger import ledger_of
 from kernelagent.prompts.notes import notes_for
@@ -26,6 +26,7 @@ class Detail(NamedTuple):
 
     example: bool
     advice: bool
+    partner: bool
     notes: int
     operators: int
     kernels: int
@@ -75,8 +76,14 @@ def _language(brief: Brief) -> Language:
 
 def _of_this_request(brief: Brief, detail: Detail, parent: Tried | None, goal: Goal) -> dict[str, object]:
     alike = [tried for tried in brief.earlier if tried.parent == (brief.parent.id if brief.parent else None)]
+    partner = brief.partner if goal == "improve" and detail.partner else None
+    # A single kernel has no part to take.
+    if not (partner and partner.trace and partner.trace.launches > 1 and len(partner.code or "") <= detail.code):
+        partner = None
     return {
         "parent": parent,
+        "partner": partner,
+        "partners_kernels": timeline(brief, partner, detail.kernels) if partner else "",
         "goal": goal,
         "direction": direction_for(goal, brief.direction, traits_of(brief)),
         "diagnosis": diagnose(brief, parent, detail.kernels) if parent and goal == "improve" else [],

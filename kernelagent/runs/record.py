@@ -117,6 +117,8 @@ class Plan(BaseModel):
     goal: Goal
     parent: str | None = None
     """The attempt whose code it sets out to repair, improve or tune."""
+    partner: str | None = None
+    """An attempt of another idea, whose faster kernels an improvement may take over."""
     direction: int = Field(default=0, ge=0)
     """Tells apart the requests that have the same goal and parent."""
     constants: dict[str, str] = {}
@@ -235,6 +237,10 @@ class Run(BaseModel):
                 return attempt
         known = f"They run from {self.attempts[0].id} to {self.attempts[-1].id}" if self.attempts else "It has none"
         raise UsageError(f"{self.folder} has no attempt {id!r}. {known}.")
+
+    def parent_code(self, plan: Plan) -> str | None:
+        """What its reply may give edits to."""
+        return next((each.code for each in self.attempts if each.id == plan.parent), None)
 
     def untuned(self, attempt: Attempt) -> Attempt:
         """The attempt whose sweep gave this one, or else itself."""

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Size = dict[str, int]
 """Keyword arguments for `get_inputs`."""
-MAX_KERNELS = 20
+MAX_KERNELS = 32
 
 
 class Rates(BaseModel):
@@ -95,13 +95,16 @@ class Profile(BaseModel):
 
 
 class Kernel(BaseModel):
-    """All launches of one kernel in one call. On the CPU: all calls of one operator, or of the extension."""
+    """One launch; in a call with too many to list, all of one kernel. On the CPU: all calls of one operator."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
     name: str = Field(max_length=300)
     calls: int = Field(ge=0)
     ms: float = Field(ge=0)
+    """Where kernels overlap, only the time by which it outlasts the others."""
+    place: int = 0
+    """In the order of the call."""
     own: bool = False
     """It is the candidate's own code, not a library's."""
     grid: list[int] | None = Field(default=None, max_length=3)
@@ -128,3 +131,7 @@ class Trace(BaseModel):
     """For the reference, the method by which it ran, such as `compile`."""
     notes: list[Annotated[str, Field(max_length=400)]] = Field(default=[], max_length=8)
     """What could not be measured, and why."""
+
+    def in_order(self, most: int) -> list[Kernel]:
+        """The slowest, as they ran."""
+        return sorted(self.kernels[:most], key=lambda kernel: kernel.place)

@@ -150,6 +150,22 @@ def test_a_sweep_goes_one_constant_at_a_time_and_is_taken_further_at_the_end(eva
     assert [tried.tuned for tried in brief_for(run, run.attempts[2]).earlier if tried.id == "002"] == ["A=2, B=3"]
 
 
+def test_small_gains_add_up(evaluator):
+    watched = Watched(evaluator, lambda source, _: verdict(2 * 1.012 ** values_in(source).count(2), spread=0))
+    assert values_in(go(Desk({1: fenced(TUNABLE)}), watched, budget=Budget(attempts=1)).best.code) == (2, 2, 2)
+
+
+def test_an_edit_gives_a_whole_file_that_replays_and_whose_sweep_begins_where_its_parents_ended(evaluator):
+    edit = "<<<<<<< SEARCH\nC = 1  # tune: 1, 2, 3\n=======\nC = 1  # tune: 1, 2\nD = 1\n>>>>>>> REPLACE"
+    watched = Watched(evaluator, lambda source, _: verdict(3.0 if "D = 1" in source else 2.0))
+    run = go(Desk({1: fenced(TUNABLE), 2: edit}), watched, budget=Budget(attempts=2))
+    assert run.best.code == TUNABLE.replace("C = 1  # tune: 1, 2, 3", "C = 1  # tune: 1, 2\nD = 1")
+    assert run.best.variants[0].constants == {"C": "2"}
+    watched.calls.clear()
+    replay_on(run, watched, Observer(), only_best=True, new_seeds=False)
+    assert [source for source, *_ in watched.calls] == [run.best.code]
+
+
 def test_a_batchs_deadline_ends_a_sweep_which_a_resume_takes_further(evaluator, monkeypatch):
     watched = Watched(evaluator, landscape)
     watched.slots = 1

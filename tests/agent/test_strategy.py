@@ -89,6 +89,12 @@ def test_a_given_candidate_is_built_on_even_if_it_is_slow():
     assert asked(run) == "improve 4/0, improve 1/0"
 
 
+def test_the_leader_is_shown_each_rival_design_once():
+    run = played(new_run(8, bench("cuda")), [2.0, 1.2, 0.5])
+    assert [(plan.parent, plan.partner) for plan in next_round(run)] == [("001", "002"), ("001", None)]
+    assert [plan.partner for plan in next_round(played(run, [2.2, 1.9]))] == [None, None]
+
+
 def test_a_round_is_no_wider_than_the_money_allows():
     assert asked(played(new_run(50, max_cost=3.5), [2.0, 1.9, 1.9])) == "improve 1/0"
 

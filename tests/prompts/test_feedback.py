@@ -27,7 +27,7 @@ def test_a_refinement_is_told_where_its_time_goes():
         "001, the best so far",
         "The floor is 50% of its time",
         "75%, 0.6 ms: `fused`, your own. 1000 blocks of 256 threads, with 32 registers",
-        "idle for 0.2 ms, 20% of the call",
+        "idle for 0.19 ms, 19% of the call",
         "layout changes and pointwise passes take 0.2 ms",
         "1.0e-05, of 5.0e-05 allowed",
         "holds 400 MB",
@@ -57,6 +57,30 @@ def test_a_limit_is_named_only_when_it_applies(facts, words):
     assert words not in refinement(own())
 
 
+def test_kernels_come_in_order_and_each_is_held_against_its_own_work():
+    code = "# Work: gemm, 300 MB, 15 GFLOP\n# Work: norm, 30 MB, 0 GFLOP\n# Work: gemm, 3 MB, 150 GFLOP\n"
+    kernels = [own(name="gemm<2>", ms=0.5, place=2), own(name="gemm<1>", ms=0.3), own(name="copy", ms=0.2, place=1)]
+    parent = tried(1, 1.0, code=code, trace=Trace(kernels=kernels, launches=3, busy_ms=1))
+    first, second, third = text(brief(MATMUL, parent=parent)).partition("One call is busy")[2].split("\n")[1:4]
+    assert "`gemm<1>`, your own. Its stated work needs 0.1 ms, so 0.2 ms is left" in first
+    assert "`copy`" in second and "stated" not in second
+    assert "`gemm<2>`, your own. Its stated work needs 0.49 ms, so 0.01 ms is left" in third
+
+
+@pytest.mark.parametrize("launches", [1, 2])
+def test_a_rival_design_is_shown_if_it_has_parts_to_take(launches):
+    partner = tried(2, 1.2, trace=Trace(kernels=[own(name="theirs", calls=launches)], launches=launches, busy_ms=1))
+    prompt = text(brief(MATMUL, parent=tried(1, 1.0), partner=partner))
+    assert len(missing(prompt, partner.code, "`theirs`", "take it into 001")) == (0 if launches > 1 else 3)
+
+
+def test_a_refinement_is_told_what_tuning_found():
+    earlier = [tried(1, 2.0), tried(2, "wrong", parent="001", tuned="A=3"), tried(3, 1.5, parent="001", tuned="A=2")]
+    told = "Tuning has tried:\n- as written: 2 ms\n- A=3: wrong\n- A=2: 1.5 ms\n"
+    assert told in text(brief(MATMUL, earlier=earlier, parent=earlier[2]))
+    assert "Tuning" not in refinement(own())
+
+
 def test_a_sound_kernel_gets_no_complaints():
     assert not [word for word in ("idle", "occupancy", "fused away", "local memory") if word in refinement(own())]
 
@@ -71,7 +95,7 @@ def test_a_slowdown_at_one_size_is_shown_and_gaps_are_those_of_the_traced_size()
         SizeTiming(size={"n": n}, time_ms=ms, speedup=Speedup(), timing=timing(4 / ms)) for n, ms in ((1, 5), (64, 2))
     ]
     told = refinement(own(), verdict={"sizes": timed}, size={"n": 64}, known={"sizes": listed})
-    assert not missing(told, "n=1: 5 ms, 0.80x over eager, floor 0.5 ms. That is a slowdown.", "idle for 1 ms, 50%")
+    assert not missing(told, "n=1: 5 ms, 0.80x over eager, floor 0.5 ms. That is a slowdown.", "idle for 0.99 ms, 50%")
     assert told.count("slowdown") == 1
 
 

@@ -10,6 +10,7 @@ from trials import LEAKY, candidate, task
 from kernelagent.sandbox.devices import metrics
 from kernelagent.sandbox.devices.candidate_builds import CandidateBuilds
 from kernelagent.sandbox.devices.tracer import Tracer
+from kernelagent.sandbox.harness.tracing import launched
 from kernelagent.sandbox.judge.timing import work
 from kernelagent.sandbox.profiling.messages import Examination, Traced
 from kernelagent.sandbox.toolchain import find_toolchain
@@ -71,7 +72,7 @@ def test_a_trace_tells_the_candidates_code_from_the_librarys(either):
     source = candidate("return leaky(x).neg().neg()", kind=either.machine.kind)
     trace = either.trace(LEAKY, source)
     (own,) = [kernel for kernel in trace.kernels if kernel.own]
-    assert [kernel.calls for kernel in trace.kernels if "neg" in kernel.name] == [2]
+    assert sum(kernel.calls for kernel in trace.kernels if "neg" in kernel.name) == 2
     assert trace.busy_ms == pytest.approx(sum(kernel.ms for kernel in trace.kernels))
     if either.machine.kind == "cuda":
         assert (own.name, own.block, own.local_bytes) == ("leak_kernel", [128, 1, 1], 0)
@@ -87,6 +88,18 @@ def test_a_trace_that_fails_says_why(evaluator, forward, cause):
     trace = evaluator.trace(LEAKY, candidate(forward))
     assert not trace.kernels
     assert cause in trace.notes[0]
+
+
+def test_launches_stay_apart_and_an_overlap_counts_once():
+    def event(name, start, length):
+        return {"cat": "kernel", "name": name, "ts": start, "dur": length}
+
+    spin = event("at::cuda::(anonymous namespace)::spin_kernel(long)", 0, 9000)
+    events = [spin, event("gemm", 14_000, 1000), event("gemm", 9000, 3000), event("early", 9500, 3000)]
+    found = [(kernel.name, kernel.place, kernel.ms) for kernel in launched(events, {})]
+    assert found == [("gemm", 0, 3), ("early", 1, 0.5), ("gemm", 2, 1)]
+    (many,) = launched([event("step", 2000 * number, 1000) for number in range(40)], {})
+    assert (many.calls, many.ms) == (40, 40)
 
 
 def test_nsight_metrics_are_those_of_the_longest_launch():

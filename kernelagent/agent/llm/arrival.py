@@ -11,8 +11,8 @@ def store_reply(store: Store, attempt: Attempt, reply: Reply) -> None:
     store.save_reply(attempt, reply.model_copy(update={"usage": with_earlier_tries(attempt, reply.usage)}))
 
 
-def answer_in(reply: Reply) -> Answer:
-    answer = read_reply(reply.text, reply.cut_off)
+def answer_in(reply: Reply, parent: str | None = None) -> Answer:
+    answer = read_reply(reply.text, reply.cut_off, parent)
     if reply.blocked and answer.code is None:
         return Answer(text=answer.text, problem="The server's content filter blocked the request or its reply.")
     return answer

@@ -42,7 +42,7 @@ def judge_waiting(store: Store, evaluator: Evaluator, observer: Observer) -> Non
     cases, has_replies = [], False
     for attempt in [attempt for attempt in store.run.arrived if not attempt.judged]:
         if attempt.reply:
-            answer = answer_in(attempt.reply)
+            answer = answer_in(attempt.reply, store.run.parent_code(attempt))
             if answer.code is None:
                 save(attempt, Verdict(status="no_code", message=answer.problem or ""))
                 continue

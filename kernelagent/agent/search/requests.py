@@ -31,10 +31,11 @@ def store_traces(store: Store, plans: list[Plan], evaluator: Evaluator, observer
     if run.bench.trace is None:
         observer.stage("Tracing the best baseline's kernels")
         store.save_bench(run.bench.model_copy(update={"trace": evaluator.trace(run.task)}))
-    for parent in [run.attempt(plan.parent) for plan in plans if plan.goal == "improve" and plan.parent]:
-        if parent.trace is None:
-            observer.stage(f"Attempt {parent.id}: tracing its kernels")
-            store.save_trace(parent, evaluator.trace(run.task, parent.code))
+    shown = [id for plan in plans if plan.goal == "improve" for id in (plan.parent, plan.partner) if id]
+    for attempt in map(run.attempt, shown):
+        if attempt.trace is None:
+            observer.stage(f"Attempt {attempt.id}: tracing its kernels")
+            store.save_trace(attempt, evaluator.trace(run.task, attempt.code))
 
 
 def requests_for(run: Run, plan: Plan) -> list[Request]:
@@ -57,6 +58,7 @@ def brief_for(run: Run, plan: Plan) -> Brief:
         preparation=run.preparation,
         earlier=earlier,
         parent=next((tried for tried in earlier if tried.id == plan.parent), None),
+        partner=next((tried for tried in earlier if tried.id == plan.partner), None),
         best=before.best.id if before.best else None,
         direction=plan.direction,
         trace=run.bench.trace,
@@ -106,7 +108,7 @@ def _leaving_room(requests: list[Request], run: Run) -> list[Request]:
 def note_omissions(run: Run, plan: Plan, request: Request, observer: Observer) -> None:
     """Tells of what the user would expect the request to hold, and it does not."""
     text, steering = "\n".join(message.content for message in request.messages), run.header.steering
-    code = run.attempt(plan.parent).code if plan.parent else None
+    code = run.parent_code(plan)
     # The user's templates may leave it out on purpose.
     if code and not steering.templates and code.strip() not in text:
         observer.note(

@@ -41,6 +41,7 @@ def next_round(run: Run, files: int | None = None) -> list[Plan]:
             width=width,
             goal=move.goal,
             parent=move.parent,
+            partner=_partner(run, move, plans),
             direction=_unused_direction(move, [*(each for each in run.attempts if each.code is not None), *plans]),
         )
         plans.append(plan)
@@ -66,6 +67,16 @@ def _moves(run: Run, total: int, left: int, *, is_last: bool) -> Iterator[Move]:
     yield from [Move("first")] * new_ideas
     yield from take([idea for idea in working[1:] if _is_competitive(idea, working[0], on_a_plateau=on_a_plateau)][:1])
     yield from itertools.repeat(Move("improve", run.best.id) if run.best and working else Move("first"))
+
+
+def _partner(run: Run, move: Move, plans: list[Plan]) -> str | None:
+    """The leader is shown each rival design once. One that is slower as a whole may still have a faster kernel."""
+    if run.machine.kind == "cpu" or move.goal != "improve" or not run.best or move.parent != run.best.id:
+        return None
+    shown = {plan.partner for plan in [*(each for each in run.attempts if each.code is not None), *plans]}
+    leader, *others = ideas_of(run)
+    rivals = [idea.best.id for idea in others if idea.best and idea.speed >= HOPEFUL * leader.speed]
+    return next((id for id in rivals if id not in shown), None)
 
 
 def _move_for(idea: Idea, left: int, *, any_correct: bool) -> Move | None:

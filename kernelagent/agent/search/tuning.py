@@ -14,7 +14,7 @@ from kernelagent.schema.verdict import Ratio, Verdict
 
 NEARLY_LEADING = 0.9
 MARGIN = 1.02
-"""An interval knows only the noise within one process, so a variant has to be this much faster as well."""
+"""An interval knows only the noise within one process, so a sweep has to gain this much in all."""
 _NO_GAIN = Ratio(speedup=1, low=1, high=1)
 
 
@@ -59,16 +59,29 @@ class _Sweep:
         self.is_cut_short = False
 
     def climb(self, allowance: int) -> SweepPoint | None:
-        """One constant after another, each with the best values so far for the rest."""
+        """One constant after another, each with the best values so far for the rest.
+
+        Small gains are kept on the way, since in a candidate of several kernels each constant moves only one.
+        """
         leader: SweepPoint | None = None
-        for name, constant in constants_in(self._code).items():
+        inherited = self._swept_in_ancestors()
+        for name, constant in sorted(constants_in(self._code).items(), key=lambda item: item[0] in inherited):
             settings = [(leader.constants if leader else {}) | {name: value} for value in constant.others]
             self._try(settings, allowance)
             to_beat = self._gain(leader.verdict) if leader else _NO_GAIN
             tried = [variant for variant in self._attempt.variants if variant.constants in settings]
-            faster = [variant for variant in tried if is_clearly_faster(self._gain(variant.verdict), to_beat)]
+            faster = [variant for variant in tried if self._gain(variant.verdict).low > to_beat.speedup]
             leader = max(faster, key=lambda variant: self._gain(variant.verdict).speedup, default=leader)
-        return leader
+        return leader if leader and is_clearly_faster(self._gain(leader.verdict), _NO_GAIN) else None
+
+    def _swept_in_ancestors(self) -> set[str]:
+        """Those constants have had their turn, and their best values were handed down."""
+        names, parent = set[str](), self._attempt.parent
+        for attempt in reversed(self._store.run.attempts):
+            if attempt.id == parent:
+                names.update(name for variant in attempt.variants for name in variant.constants)
+                parent = attempt.parent
+        return names
 
     def keep(self, winner: SweepPoint) -> None:
         """The fastest of several is partly lucky, so it has to win once more."""

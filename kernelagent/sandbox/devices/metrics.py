@@ -21,7 +21,7 @@ def options(symbols: list[str]) -> list[str]:
     """For `ncu`, to read the metrics of these kernels."""
     return [
         *("--clock-control", "none"),  # By default it would lock the card's clocks.
-        *("--profile-from-start", "off", "--launch-count", "6", "--metrics", ",".join(METRICS)),
+        *("--profile-from-start", "off", "--launch-count", "8", "--metrics", ",".join(METRICS)),
         *("--kernel-name-base", "mangled", "--kernel-name", f"regex:^({'|'.join(map(re.escape, symbols))})$"),
         *("--csv", "--page", "raw", "--print-kernel-base", "mangled", "--print-units", "base"),
     ]

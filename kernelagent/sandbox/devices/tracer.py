@@ -13,7 +13,7 @@ from kernelagent.sandbox.profiling.messages import WARM_UP_CALLS, Examination, T
 from kernelagent.schema.profile import Size, Trace
 from kernelagent.schema.verdict import without_folders
 
-_WORTH_COUNTING = 0.15
+_WORTH_COUNTING = 0.1
 """The least share of the device's time for which a kernel's counters are read. Reading them takes seconds."""
 _COUNT_SECONDS = 30
 
@@ -38,7 +38,7 @@ class Tracer:
         trace = traced.trace
         wanted = {
             traced.symbols[kernel.name]: kernel
-            for kernel in trace.kernels
+            for kernel in reversed(trace.kernels)  # The metrics are those of each one's longest launch.
             if kernel.name in traced.symbols and kernel.ms >= _WORTH_COUNTING * trace.busy_ms
         }
         if not (wanted and (ncu := self._ncu)):

@@ -1,11 +1,13 @@
 """The kernels of one call, by PyTorch's profiler. Once that has run, a process launches more slowly for good."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.autograd import profiler
 
 from kernelagent.sandbox.harness.fat_binaries import Compiled
@@ -13,6 +15,8 @@ from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.schema.profile import MAX_KERNELS, Kernel, Size, Trace
 
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|\b(?:at|native|c10|std)::|\(\)::\{lambda\(\)#\d+\}::operator")
+_HEAD_START_CYCLES = 20_000_000
+"""About 10 ms. The GPU spins while Python launches, so that the kernels then follow and overlap as in a graph."""
 
 
 def trace(call: Callable[[], object], hardware: Hardware, size: Size, own: dict[str, Compiled] | None) -> Trace:
@@ -33,21 +37,25 @@ def trace(call: Callable[[], object], hardware: Hardware, size: Size, own: dict[
 def _on_a_gpu(call: Callable[[], object], own: dict[str, Compiled]) -> list[Kernel]:
     # Not torch.profiler, which imports the compiler and so takes seconds to start.
     with profiler.profile(use_device="cuda", use_kineto=True) as recording:
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         call()
     recording.export_chrome_trace("trace.json")
     return launched(json.loads(Path("trace.json").read_bytes())["traceEvents"], own)
 
 
 def launched(events: list[dict[str, Any]], own: dict[str, Compiled]) -> list[Kernel]:
-    """The kernels in a Chrome trace, each with the configuration of its longest launch."""
-    kernels: dict[str, Kernel] = {}
+    """The kernels in a Chrome trace, without the head start."""
     on_device = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
-    for event in sorted(on_device, key=lambda event: -event["dur"]):
-        name, facts = event["name"], event.get("args", {})
+    on_device = [event for event in on_device if "::spin_kernel(" not in event["name"]]
+    kernels: dict[object, Kernel] = {}
+    covered = -math.inf
+    for place, event in enumerate(sorted(on_device, key=lambda event: event["ts"] + event["dur"])):
+        name, facts, end = event["name"], event.get("args", {}), event["ts"] + event["dur"]
         first = Kernel(
             name=short_name(name),
             calls=0,
             ms=0,
+            place=place,
             own=name in own,
             grid=facts.get("grid"),
             block=facts.get("block"),
@@ -55,9 +63,11 @@ def launched(events: list[dict[str, Any]], own: dict[str, Compiled]) -> list[Ker
             shared_bytes=facts.get("shared memory"),
             local_bytes=own[name].local_bytes if name in own else None,
         )
-        kernel = kernels.setdefault(name, first)
+        kernel = kernels.setdefault(name if len(on_device) > MAX_KERNELS else place, first)
         kernel.calls += 1
-        kernel.ms += event["dur"] / 1000
+        # A kernel that was started early spends the overlap waiting.
+        kernel.ms += min(event["dur"], end - covered) / 1000
+        covered = end
     return list(kernels.values())
 
 
