@@ -187,6 +187,14 @@ def test_streams_that_fail_give_no_traceback(options):
     assert (full.returncode, len(full.stderr.splitlines()), "No space left" in full.stderr) == (4, 1, True)
 
 
+def test_the_skill_names_only_commands_and_options_that_exist():
+    status, text, _ = call("skill")
+    lines = re.findall(r"^ +kernelagent (\w+) (.*)", text, re.MULTILINE)
+    assert (status, text[:10], {verb for verb, _ in lines}) == (0, "---\nname: ", {"optimize", "check", "export"})
+    for verb, arguments in lines:
+        assert call(verb, *arguments.split(), "--help")[0] == 0
+
+
 def test_the_reference_of_options_is_current():
     docs = Path(__file__).parents[2] / "docs"
     page = runpy.run_path(docs / "generate_options.py")["render"]()

@@ -35,7 +35,7 @@ def limits(manifest: Manifest) -> str:
     cost = f"${limits.max_cost:g}" if limits.max_cost else "no cost limit"
     time = f"{limits.max_minutes:g} minutes" if limits.max_minutes else "no time limit"
     attempts, _, others = wording.budget(limits.per_task).partition(", ")
-    each = "each task" if limits.samples == 1 else f"each of a task's {limits.samples} samples"
+    each = "each task" if limits.samples == 1 else f"{limits.samples} samples of each task, each with"
     if manifest.shares_replies:
         return f"{each} {others}; in total {attempts}, {cost}, {time}"
     return f"{each} {attempts}, {others}; in total {cost}, {time}"
