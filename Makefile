@@ -5,6 +5,8 @@ PYTEST := $(BIN)/pytest
 FOR_PYTEST := $(if $(filter file,$(origin PYTEST)),.venv/.installed-dev)
 # The GPU tests in these folders start CUDA in pytest's own process, outside the device's lease.
 UNLEASED := tests/building tests/capturing $(wildcard tests/export tests/*/export)
+# Or each of the tests' many interpreters compiles the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu lint
 

@@ -1,7 +1,9 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
+from shared_server import sharing_servers
 
 from kernelagent.sandbox.devices.gpus import list_gpus
 from kernelagent.sandbox.isolation.processes.warm import Warm
@@ -9,6 +11,7 @@ from kernelagent.schema.settings import JudgeSettings
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # Or every collection walks all that the tests have imported.
     if not list_gpus():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -33,7 +36,12 @@ def environment(tmp_path_factory):
         if "PYTEST_XDIST_WORKER" in os.environ:
             # With the cores taken, PyTorch's threads would spend their time waiting for each other.
             patch.setenv("OMP_NUM_THREADS", "1")
-        yield
+        with sharing_servers():
+            yield
+
+
+def pytest_sessionfinish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

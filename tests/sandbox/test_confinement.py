@@ -177,15 +177,13 @@ def wait_until(condition):
 
 
 def test_an_endless_loop_and_killed_helpers_cost_no_more_than_a_verdict(environment):
-    before = set(children(os.getpid()))
     with LocalEvaluator("cpu", JudgeSettings(baseline="eager", timeout=4)) as evaluator:
-        (server,) = set(children(os.getpid())) - before
         assert_verdict(judge(evaluator, LEAKY, "while True: pass"), "timeout", "more than 4 s")
         assert (
             "Pass --timeout"
             in evaluator.prepare(task("time.sleep(0.26); return x * 2", "torch.randint(9, (9,))")).refusal
         )
-        kills = [server]
+        kills = [evaluator._warm._server.process.pid]
 
         def kill_once(stage):
             if stage == "timing" and kills:
@@ -198,7 +196,6 @@ def test_an_endless_loop_and_killed_helpers_cost_no_more_than_a_verdict(environm
 
 def test_a_hung_compiler_is_a_timeout(warm):
     builder = Builder(warm, None, cache_folder(), limit=3)
-    builder.warm_up()
     request = BuildRequest.from_call("hang", "void f() {}", functions=["f"], extra_ldflags=["; sleep 600"])
     assert builder.build(request).status == "timeout"
 

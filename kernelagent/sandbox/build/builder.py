@@ -48,10 +48,10 @@ class Builder:
         self.toolchain.require(cuda=self._capability is not None)
 
     def warm_up(self) -> None:
-        """Precompiles the headers for the usual flags. Other flags get theirs when they are first used."""
+        """Precompiles the headers for the examples' flags. Other flags get theirs when they are first used."""
         self.require_tools()
         with _cache_errors():
-            self._precompiled([(), ("-O2",)] if self._capability else [("-O2",)])
+            self._precompiled([(), ("-O2",)] if self._capability else [("-O2", "-fopenmp")])
 
     def build(self, request: BuildRequest, *, stock: bool = False) -> Built | BuildFailure:
         self.require_tools()

@@ -1,6 +1,8 @@
 """Holds a process group to its limits. Resource limits can't: they are per process, and root is exempt from some."""
 
+import math
 import os
+import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -10,9 +12,8 @@ from kernelagent.sandbox.isolation.confinement.policy import GIB, Limits
 _MAX_FILES = 20_000
 
 
-def excess(group: int, output: int, limits: Limits) -> str | None:
+def excess(members: list[int], output: int, limits: Limits) -> str | None:
     """What the group has too much of, if anything. `output` is the file that it prints to."""
-    members = _members(group)
     if len(members) > limits.processes:
         return f"started more than {limits.processes} processes"
     used = sum(map(_status, members), Counter[str]())
@@ -45,13 +46,20 @@ def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208 - no Path objects: it is hot
 
 
-def _members(group: int) -> list[int]:
+def members_of(group: int) -> list[int]:
     members = []
     for pid in all_pids():
         with suppress(OSError):
             if os.getpgid(pid) == group:
                 members.append(pid)
     return members
+
+
+def cpu_time(pid: int) -> float:
+    """Of all its threads, on the clock that `clock_getcpuclockid` names. Else NaN, which equals nothing."""
+    with suppress(OSError):
+        return time.clock_gettime_ns(~pid << 3 | 2)
+    return math.nan
 
 
 def _status(pid: int) -> Counter[str]:

@@ -49,14 +49,14 @@ def _fork_supervisor(channel: Channel) -> None:
         os.close(fd)
 
 
-def _die_with_main() -> None:
-    """Standard input is a pipe from the main process. Its closing raises SIGIO, even in the midst of an import."""
+def main() -> None:
+    # Standard input is a pipe from the main process. Its closing raises SIGIO, even in the midst of an import.
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
-
-
-if __name__ == "__main__":
-    _die_with_main()
     with suppress(ChannelClosed):
         serve(Channel.from_fd(int(sys.argv[1])))
     os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -111,16 +111,20 @@ def _give_way() -> None:
 
 def _watch(pid: int, control: int, pause_line: int, scratch: Path, output: int, limits: Limits) -> str | None:
     """Returns when the process has ended or is to be ended; with the cause, if it broke a limit."""
-    fds = [control, pause_line]
+    fds, members, last_used = [control, pause_line], [pid], 0.0
     for tick in itertools.count(1):
         ready = readable(fds, _POLL_SECONDS)
         if control in ready or os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             break
         if pause_line in ready and not _obey(pause_line, pid):
             fds.remove(pause_line)
-        # Frequent pauses mean that a clock is running, which a look at the limits would disturb.
-        if (not ready or tick % 16 == 0) and (cause := watchdog.excess(pid, output, limits)):
-            return cause
+        # Frequent pauses mean that a clock is running, which a look at the limits would disturb. And a look reads
+        # all of /proc, which is wasted on a lone process that has not run since the last, such as an idle judge.
+        used = watchdog.cpu_time(pid)
+        if tick % 16 == 0 or not (ready or (used == last_used and members == [pid])):
+            members, last_used = watchdog.members_of(pid), used
+            if cause := watchdog.excess(members, output, limits):
+                return cause
         if tick % 16 == 0 and (cause := watchdog.scratch_excess(scratch, limits)):
             return cause
     return None

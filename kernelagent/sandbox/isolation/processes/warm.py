@@ -19,7 +19,6 @@ from kernelagent.sandbox.toolchain import newer_runtime
 from kernelagent.schema.task import Task
 from kernelagent.tasks.files import imported_modules
 
-_SERVER = "kernelagent.sandbox.isolation.processes.server"
 _START_SECONDS = 600
 _END_SECONDS = 30
 _INHERITED = ["PATH", "LD_LIBRARY_PATH", "TMPDIR", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "CXX", "CC"]
@@ -78,19 +77,61 @@ class Child:
         self.close()
 
 
+class Server:
+    """The interpreter that forks, which is started again if it is lost."""
+
+    module = "kernelagent.sandbox.isolation.processes.server"
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._environment, self._lock, self._closed = environment, threading.Lock(), False
+        self._start()
+
+    def fork(self, request: Spawn) -> Child | None:
+        with self._lock:
+            for last_try in (False, True):
+                with suppress(ChannelClosed, TimeoutError):
+                    return None if self._closed else self._fork(request)
+                self._stop()
+                if not (last_try or self._closed):
+                    self._start()
+        return None
+
+    def close(self) -> None:
+        self._closed = True
+        self.process.kill()
+        with self._lock:
+            self._stop()
+
+    def _start(self) -> None:
+        self.process, self._channel = start_interpreter(self.module, self._environment)
+        self._ready = False
+
+    def _stop(self) -> None:
+        with self.process:
+            self.process.kill()
+        self._channel.close()
+
+    def _fork(self, request: Spawn) -> Child:
+        if not self._ready and (error := self._channel.receive(Ready, _START_SECONDS).error):
+            raise MachineError(f"Cannot import torch: {error}. Install it again into this environment.")
+        self._ready = True
+        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        with theirs[0], theirs[1], theirs[2]:
+            self._channel.send(request)
+            self._channel.send_fds([end.fileno() for end in theirs])
+        return Child(*map(Channel, ours))
+
+
 class Warm:
     """An interpreter that has imported torch, so that a process forked from it starts in milliseconds."""
 
     def __init__(self, gpu: str | None = None, *, confined: bool = True) -> None:
         """`gpu` is the UUID of the one GPU that its children may see."""
         self.confined = confined
-        self._environment = _environment(gpu)
-        self._lock = threading.Lock()
+        self._server, self._lock, self._closed = Server(_environment(gpu)), threading.Lock(), False
         self._children: list[Child] = []
-        self._closed = False
         self._packages: set[str] = set()
         self._preload: set[str] = set()
-        self._start()
 
     def expect(self, task: Task) -> None:
         """From now on, new processes can import what the task imports, and find the slowest of it imported."""
@@ -103,18 +144,9 @@ class Warm:
         policy = policy.model_copy(update={"packages": sorted(self._packages)})
         request = Spawn(entry=entry, policy=policy, confinement_required=self.confined, preload=sorted(self._preload))
         with self._lock:
-            for last_try in (False, True):
-                if self._closed:
-                    break
-                try:
-                    child = self._fork(request)
-                except (ChannelClosed, TimeoutError):
-                    self._stop()
-                    if not (last_try or self._closed):
-                        self._start()
-                else:
-                    self._children = [*(other for other in self._children if not other.closed), child]
-                    return child
+            if not self._closed and (child := self._server.fork(request)):
+                self._children = [*(other for other in self._children if not other.closed), child]
+                return child
         self.require_open()
         raise MachineError("Cannot start a sandboxed process. Check the free memory, and the temporary folder's space.")
 
@@ -124,34 +156,10 @@ class Warm:
 
     def close(self) -> None:
         self._closed = True
-        self._process.kill()
+        self._server.close()
         with self._lock:
             for child in self._children:
                 child.kill()
-            self._stop()
-
-    def _start(self) -> None:
-        self._process, self._channel = start_interpreter(_SERVER, self._environment)
-        self._ready = False
-
-    def _stop(self) -> None:
-        with self._process:
-            self._process.kill()
-        self._channel.close()
-
-    def _fork(self, request: Spawn) -> Child:
-        if not self._ready:
-            if error := self._channel.receive(Ready, _START_SECONDS).error:
-                raise MachineError(f"Cannot import torch: {error}. Install it again into this environment.")
-            self._ready = True
-        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        try:
-            self._channel.send(request)
-            self._channel.send_fds([end.fileno() for end in theirs])
-        finally:
-            for end in theirs:
-                end.close()
-        return Child(*map(Channel, ours))
 
     def __enter__(self) -> Self:
         return self
