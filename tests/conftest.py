@@ -4,10 +4,14 @@ from pathlib import Path
 
 import pytest
 from shared_server import sharing_servers
+from trials import LEAKY
 
 from kernelagent.sandbox.devices.gpus import list_gpus
 from kernelagent.sandbox.isolation.processes.warm import Warm
 from kernelagent.schema.settings import JudgeSettings
+
+OPEN = []
+"""The session's evaluators."""
 
 
 def pytest_collection_modifyitems(items):
@@ -61,4 +65,15 @@ def evaluator(environment):
     from kernelagent.sandbox.devices.local import LocalEvaluator
 
     with LocalEvaluator("cpu", JudgeSettings(baseline="eager")) as evaluator:
+        OPEN.append(evaluator)
         yield evaluator
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_judges():
+    """An idle judge holds memory and is watched. Those of a file's own tasks end with the file."""
+    yield
+    for evaluator in OPEN:
+        for judge in list(evaluator._judges.values()):
+            if judge.job.task.filename == LEAKY.filename and judge.job.task != LEAKY:
+                evaluator.release(judge.job.task)

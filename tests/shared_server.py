@@ -4,11 +4,13 @@ On the CPU it is this file, whose judges spend no time on making a figure precis
 process of its own has the product's interpreter, and so does a test that changes what the interpreter would inherit.
 """
 
+import gc
 import os
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+from kernelagent.sandbox.devices.gpus import list_gpus
 from kernelagent.sandbox.isolation.processes import warm
 
 HASTE = {
@@ -36,13 +38,13 @@ class Hasty(Shared):
 
 @contextmanager
 def sharing_servers():
-    real, usual, path, servers = warm.Server, warm._environment(None), os.environ.get("PYTHONPATH"), {}
+    real, path, servers = warm.Server, os.environ.get("PYTHONPATH"), {}
+    usual = [warm._environment(uuid) for uuid in [None, *(gpu.uuid for gpu in list_gpus())]]
 
     def server_for(environment):
-        gpu = environment["CUDA_VISIBLE_DEVICES"]
-        if environment != usual | {"CUDA_VISIBLE_DEVICES": gpu} or os.environ.get("PYTHONPATH") != path:
+        if environment not in usual or os.environ.get("PYTHONPATH") != path:
             return real(environment)
-        if gpu not in servers:
+        if (gpu := environment["CUDA_VISIBLE_DEVICES"]) not in servers:
             servers[gpu] = (Shared if gpu else Hasty)(environment)
         return servers[gpu]
 
@@ -55,8 +57,9 @@ def sharing_servers():
 if __name__ == "__main__":
     from kernelagent.sandbox.isolation.processes import preloading, server
 
+    gc.disable()  # Until the server has imported the rest.
     # Each judge that compiles would import it, and each process that loads an export.
-    preloading._import(["kernelagent.sandbox.judge.serve", "torch._inductor.compile_fx"])
+    preloading._import(["kernelagent.sandbox.judge.serve", "torch._dynamo"])
     for name, value in HASTE.items():
         mock.patch(f"kernelagent.sandbox.{name}", value).start()
     server.main()

@@ -19,6 +19,7 @@ _PRELOADED = ["torch", "kernelagent.sandbox.isolation.confinement.paths"]
 
 
 def serve(channel: Channel) -> None:
+    gc.disable()  # Collections would take a tenth of the imports' time, and find little.
     try:
         for module in _PRELOADED:
             importlib.import_module(module)
@@ -30,6 +31,7 @@ def serve(channel: Channel) -> None:
         return
     # The children's collectors would otherwise touch, and so copy, every page of torch's objects.
     gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     warnings.filterwarnings("ignore", message=".*use of fork.*")
     channel.send(Ready())
