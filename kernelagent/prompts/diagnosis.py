@@ -177,6 +177,8 @@ def _allowances(verdict: Verdict) -> str:
         told.append(
             f"At its nearest to the bound, its error is {accuracy.error:.1e}, of {accuracy.allowed:.1e} allowed."
         )
+    if verdict.peak_bytes:
+        told.append(f"Its peak memory is {amount(verdict.peak_bytes, 'B')}.")
     if verdict.extra_bytes and verdict.extra_bytes >= 1e6:
         told.append(f"It holds {amount(verdict.extra_bytes, 'B')} between calls, beyond the weights.")
     return " ".join(told)

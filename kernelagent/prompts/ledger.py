@@ -44,6 +44,7 @@ def _outcome(verdict: Verdict) -> str:
     if verdict.status == "ok" and verdict.timing and verdict.fastest_ms:
         return (
             f"{wording.ms(verdict.fastest_ms)}, {verdict.timing.speedup:.2f}x over {verdict.timing.baseline}"
+            + (f", peak {wording.amount(verdict.peak_bytes, 'B')}" if verdict.peak_bytes else "")
             + ", but no drop-in" * (verdict.drop_in is False)
         )
     return f"{verdict.status}: {' '.join(verdict.message.split())[:200]}"

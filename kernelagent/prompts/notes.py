@@ -12,6 +12,7 @@ _ONLY_FOR_CUDA = ("matmul", "mma", "hopper", "wgmma", "dependent_launch", "gener
 def notes_for(traits: Traits, language: str = "cuda") -> list[str]:
     """Their names, the most useful first."""
     weights = _on_a_gpu(traits) if traits.gpu else _on_a_cpu(traits)
+    weights["backward"] = 4 * traits.backward
     if language == "triton":
         weights |= dict.fromkeys(_ONLY_FOR_CUDA, 0) | {"triton": 1}
     return sorted((name for name in weights if weights[name] >= _WORTH_A_NOTE), key=lambda name: -weights[name])

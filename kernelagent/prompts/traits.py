@@ -50,6 +50,9 @@ class Traits:
     many_rows: bool
     """At some size, they do more."""
     experts: bool
+    backward: bool
+    loss: bool
+    """It has a matmul and a cross-entropy."""
     few_channels: bool
     transposed: bool
     launch_bound: bool
@@ -70,7 +73,7 @@ class Traits:
     @property
     def layers(self) -> bool:
         """Matmuls that the baseline has on tensor cores already, as in a block of a real model."""
-        return self.half and self.many_rows and not self.experts and self.share("matmul") >= _LEAD
+        return self.half and self.many_rows and not (self.experts or self.backward) and self.share("matmul") >= _LEAD
 
     @property
     def half_convolutions(self) -> bool:
@@ -82,7 +85,7 @@ def traits_of(brief: Brief) -> Traits:
     profiles = list(filter(None, preparation.profiles))
     code = "\n".join([brief.task.source, *brief.task.helpers.values(), *(each.source for each in preparation.sources)])
     shares = _measured_shares(profiles) or _guessed_shares(code.lower())
-    dtype = brief.settings.dtype or _main_dtype(preparation)
+    dtype = preparation.autocast or brief.settings.dtype or _main_dtype(preparation)
     half = dtype in ("float16", "bfloat16")
     exact = brief.settings.precision == "strict" and not half
     capability = tuple(map(int, re.findall(r"\d{1,4}", brief.machine.capability or ""))) or (0,)
@@ -103,6 +106,8 @@ def traits_of(brief: Brief) -> Traits:
         few_rows=any(few_rows),
         many_rows=not (few_rows and all(few_rows)),
         experts="expert" in code.lower() and "topk(" in code,
+        backward=brief.settings.backward,
+        loss="matmul" in shares and bool(re.search(r"cross_?entropy", code, re.IGNORECASE)),
         few_channels=any(_has_few_channels(profile) for profile in profiles),
         transposed=bool(re.search(r"conv_?transpose", code, re.IGNORECASE)),
         launch_bound=gpu and any(_LAUNCH_MS * profile.calls > profile.floor.ms / 4 for profile in profiles),

@@ -2,6 +2,7 @@
 
 import re
 
+from kernelagent.schema.baselines import title
 from kernelagent.schema.profile import Kernel, Operator, Size
 
 
@@ -16,6 +17,10 @@ def percent(part: float, whole: float = 1) -> str:
 def amount(count: float, unit: str) -> str:
     power = next((power for power in (4, 3, 2, 1) if count >= 0.9995 * 1000**power), 0)
     return f"{float(f'{count / 1000**power:.3g}'):g} {('', 'k', 'M', 'G', 'T')[power]}{unit}"
+
+
+def peaks(baselines: dict[str, int]) -> str:
+    return ", ".join(f"{title(name)} {amount(count, 'B')}" for name, count in baselines.items())
 
 
 def size(keywords: Size) -> str:
@@ -45,4 +50,4 @@ def fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text.strip()}\n{fence}"
 
 
-FILTERS = {each.__name__: each for each in (ms, percent, amount, size, achieved, named, clipped, fenced)}
+FILTERS = {each.__name__: each for each in (ms, percent, amount, peaks, size, achieved, named, clipped, fenced)}

@@ -7,6 +7,8 @@ from kernelagent.schema.verdict import Ratio, Verdict
 
 LEAST_GAIN = 1.01
 """An interval knows only the noise within one pair of processes, so a winner has to be this much faster as well."""
+LESS_MEMORY = 0.95
+"""At equal speed, a challenger wins with at most this share of the leader's peak memory."""
 HOPELESS = 0.5
 """A host's load moves a time by less. A challenger with a smaller share of the leader's speed needs no match."""
 
@@ -34,11 +36,18 @@ def wins(ratio: Ratio) -> bool:
     return ratio.low > 1 and ratio.speedup >= LEAST_GAIN
 
 
+def _takes_the_lead(challenger: Entry, leader: Entry, ratio: Ratio) -> bool:
+    mine, theirs = challenger.verdict.peak_bytes, leader.verdict.peak_bytes
+    if mine is not None and theirs and mine <= LESS_MEMORY * theirs:
+        return ratio.high >= 1 or ratio.speedup > 1 / LEAST_GAIN
+    return wins(ratio)
+
+
 def leader(entries: Sequence[Entry]) -> Entry | None:
     """Each in turn challenges the leader of those before it."""
     found = entries[0] if entries else None
-    for challenger, _, ratio, _ in _challenges(entries):
-        found = challenger if wins(ratio) else found
+    for challenger, held, ratio, _ in _challenges(entries):
+        found = challenger if _takes_the_lead(challenger, held, ratio) else found
     return found
 
 
@@ -59,9 +68,10 @@ def _challenges(entries: Sequence[Entry]) -> Iterator[_Challenge]:
     leaders = list(entries[:1])
     for challenger in entries[1:]:
         # One that did not beat an earlier leader would not beat this one.
-        lost = (ratio for each in leaders if (ratio := challenger.matches.get(each.id)) and not wins(ratio))
+        met = ((each, ratio) for each in leaders if (ratio := challenger.matches.get(each.id)))
+        lost = (ratio for each, ratio in met if not _takes_the_lead(challenger, each, ratio))
         match = challenger.matches.get(leaders[-1].id) or next(lost, None)
         ratio = match or estimate(challenger.verdict, leaders[-1].verdict)
         yield _Challenge(challenger, leaders[-1], ratio, match is not None)
-        if wins(ratio):
+        if _takes_the_lead(challenger, leaders[-1], ratio):
             leaders.append(challenger)

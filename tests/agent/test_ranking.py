@@ -44,6 +44,17 @@ def test_a_match_overrules_times_that_were_taken_apart(store):
     assert read_run(Path("run")).best.id == "004" and not ranking.match_due(entries(store.run.attempts))
 
 
+@pytest.mark.parametrize(
+    ("gain", "peak", "leader"),
+    [(1.0, 90, "002"), (0.995, 90, "002"), (1.0, 97, "001"), (0.97, 10, "001"), (1.03, 200, "002")],
+)
+def test_memory_decides_between_candidates_of_equal_speed(store, gain, peak, leader):
+    timed(store, 1.0, 2.0)
+    timed(store, 1.0, 2.0, _001=gain)
+    store.run.attempts[0].verdict.peak_bytes, store.run.attempts[1].verdict.peak_bytes = 100, peak
+    assert store.run.best.id == leader
+
+
 def test_only_those_who_could_lead_meet_the_new_leader(store):
     timed(store, 1.0, 2.0)
     timed(store, 0.3, 6.0, _001=3.0)

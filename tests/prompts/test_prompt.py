@@ -23,7 +23,7 @@ from trials import task
 from kernelagent.prompts.notes import notes_for
 from kernelagent.prompts.prompt import Brief
 from kernelagent.prompts.traits import traits_of
-from kernelagent.schema.preparation import ClassSource, ListedSize, Span
+from kernelagent.schema.preparation import ClassSource, ListedSize, Span, Value
 from kernelagent.schema.profile import Kernel, Trace
 from kernelagent.schema.settings import JudgeSettings
 from kernelagent.schema.task import Task
@@ -177,6 +177,31 @@ def test_the_language_that_is_asked_for(more, title):
     prompt = text(brief(MATMUL, dtype="bfloat16", **more))
     assert prompt.startswith(f"You are an expert in {title}")
     assert ("```cuda" in prompt) == (title == "CUDA") and ("## Triton" in prompt) == (title == "Triton")
+
+
+def test_a_training_step():
+    known = {
+        "gradients": ["inputs[0]", "fc.weight"],
+        "upstream": ["output"],
+        "saved": [Value(name="LogSoftmax", dtype="float32", shape=[64, 999])],
+        "baselines_peak_bytes": {"eager": 3 * 10**9},
+        "autocast": "bfloat16",
+        "written": ["norm.running_mean"],
+    }
+    parent, loss = tried(1, 2.0, {"peak_bytes": 10**9}), Task(filename="t.py", source="F.cross_entropy(")
+    prompt = text(brief(MATMUL, task=loss, settings={"backward": True}, known=known, earlier=[parent], parent=parent))
+    assert "no_grad" not in prompt and "## Float32 matmuls" not in prompt
+    assert not missing(
+        prompt,
+        "Give the gradients of inputs[0], fc.weight.",
+        "- LogSoftmax: float32, shape [64, 999]",
+        "peak memory: eager PyTorch 3 GB",
+        "Its peak memory is 1 GB",
+        "`ctx.save_for_backward` alone",
+        "autocast to bfloat16",
+        "writes to norm.running_mean",
+        "never hold all the logits",
+    )
 
 
 def test_a_range_of_sizes():

@@ -128,6 +128,19 @@ def test_the_cpu_example_is_right(evaluator):
     assert_right(evaluator, NORMALIZE, example(CPU))
 
 
+ON_A_GPU = [pytest.param(GPU, language, marks=pytest.mark.gpu) for language in ("cuda", "triton")]
+
+
+@pytest.mark.parametrize(("machine", "language"), [(CPU, None), *ON_A_GPU], ids=["cpp", "cuda", "triton"])
+def test_the_example_of_a_backward_pass_is_a_drop_in(environment, machine, language):
+    source = NORMALIZE.source.replace("F.normalize(x * self.log_gain.exp(), dim=1)", "F.silu(x) * self.gain")
+    source = source.replace("log_gain", "gain").replace("zeros", "ones").replace("(5, ", "(37, ")
+    code = example(machine, language=language, settings={"backward": True})
+    with LocalEvaluator(machine.kind, JudgeSettings(baseline="eager", backward=True)) as evaluator:
+        verdict = evaluator.evaluate(Task(filename="task.py", source=source), code, new_seed(), quick=True)
+    assert verdict.drop_in, verdict.message
+
+
 @pytest.fixture(scope="module")
 def gpu(environment):
     with LocalEvaluator("cuda", JudgeSettings(baseline="eager")) as evaluator:

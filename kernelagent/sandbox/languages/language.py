@@ -7,7 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Language:
     name: str
-    """For `--language`."""
+    """For `--language`, and of its two examples in prompts/templates/examples."""
     kind: str
     """Of the device that it runs on."""
 
@@ -18,8 +18,6 @@ class Language:
     what_may_run: str
     conventions: str
     pitfalls: tuple[str, ...]
-    example: str
-    """A file in prompts/templates."""
 
     # How it is seen to run.
     kernel_pattern: str

@@ -36,7 +36,6 @@ TRITON = Language(
         '`tl.dot` rounds float32 operands to TF32 unless given `input_precision="tf32x3"` or `"ieee"`. Cast half '
         "types to float32 before `tl.exp`, `tl.sqrt` and the like.",
     ),
-    example="example_triton.py.txt",
     kernel_pattern=r"@(?:\w++\.)?jit\b(?!\.)|\btriton\.jit\(",
     known_good=_KNOWN_GOOD,
     watcher="kernelagent.sandbox.worker.triton_kernels:watch",
