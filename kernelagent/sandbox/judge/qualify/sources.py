@@ -22,7 +22,7 @@ _MAX_NUMBERS = 16
 _WELL_KNOWN = {"torch", "numpy", "einops", "kernelagent", *sys.stdlib_module_names}
 _PLUMBING = tuple(
     f"transformers.{name}"
-    for name in ("utils", "initialization", "configuration_utils", "modeling_layers", "modeling_utils")
+    for name in ("utils", "_internals", "initialization", "configuration_utils", "modeling_layers", "modeling_utils")
 )
 """Loading, logging and checkpointing, which would crowd out what computes."""
 
