@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 from kernelagent.sandbox.harness import hardware
 from kernelagent.sandbox.harness.protocol import Job
 from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.examiner import Examiner
 from kernelagent.sandbox.judge.qualify.qualification import Qualification
 from kernelagent.sandbox.judge.qualify.steps import Steps
 from kernelagent.sandbox.judge.reference.reference import Reference, tf32
@@ -35,22 +36,28 @@ from kernelagent.tasks.files import read_task
 GIB = 1 << 30
 
 
-class DirectChecks(Checks):
-    """Calls the candidate in this process, and keeps every fault."""
+class DirectExaminer(Examiner):
+    """Calls the candidate in this process."""
 
     def __init__(self, qualification: Qualification, candidate: Callable, seed: int) -> None:
         nobody = SimpleNamespace(load=lambda *_: [], rearrange=lambda _: None, renew=lambda: None)
         super().__init__(qualification.reference, qualification.qualified, qualification.hardware, None, nobody, seed)
-        self.candidate, self.faults = candidate, {}
+        self.candidate = candidate
 
-    def _call(self, inputs, like):
+    def call(self, inputs, like):
         if self.qualified.tight:
             self.hardware.release()
         return self.reference.run(inputs, self.reference.step.through(self.candidate))
 
-    def _check_variant(self, size):
-        if fault := super()._check_variant(size):
-            self.faults[self.variant] = fault
+
+class EveryFault(Checks):
+    def __init__(self, examiner: Examiner) -> None:
+        super().__init__(examiner)
+        self.faults = {}
+
+    def _check_variant(self, variant, size):
+        if fault := super()._check_variant(variant, size):
+            self.faults[variant] = fault
 
 
 def needed_gib(source: str) -> float | None:
@@ -88,7 +95,7 @@ def shrunk(task: Task, most_gib: float) -> tuple[Task, str]:
 
 
 def faults_of(qualification: Qualification, candidate: Callable, seed: int) -> dict[str, str]:
-    checks = DirectChecks(qualification, candidate, seed)
+    checks = EveryFault(DirectExaminer(qualification, candidate, seed))
     try:
         checks.run()
     except Stop as stop:

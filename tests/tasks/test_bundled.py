@@ -57,7 +57,7 @@ def test_the_demo_never_overwrites_an_edited_task():
     TASK.write_text("my edit")
     leave_tasks()
     assert TASK.read_text() == "my edit"
-    assert len(list(TASK.parent.iterdir())) == 10
+    assert len(list(TASK.parent.iterdir())) == 11
 
 
 def build_request(code):

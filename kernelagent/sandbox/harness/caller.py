@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kernelagent.sandbox.harness.buffer import Buffer, dense_strides, footprint
 from kernelagent.sandbox.harness.hardware import Hardware
+from kernelagent.sandbox.harness.memory import peak_memory
 from kernelagent.sandbox.harness.protocol import Turn
 from kernelagent.sandbox.harness.step import Steppable, afresh
 from kernelagent.sandbox.harness.values import Inputs, Outputs, flatten
@@ -35,6 +36,8 @@ class Caller:
         self._bound = hardware.flush, hardware.synchronize, time.perf_counter_ns
         self._copy = torch._C.TensorBase.copy_
         self.calling = False
+        self.peak_bytes = 0
+        """What the last untimed call allocated."""
 
     def time(self, call: Callable[[], Any]) -> tuple[Any, int]:
         """The output, and the nanoseconds that a caller waits for it: on all streams, launches included."""
@@ -57,9 +60,8 @@ class Caller:
                 self._rehearse(steps[-1], batch[-1])
             for step, inputs, to in zip(steps, batch, places, strict=False):
                 with step.on(inputs) as call:
-                    results.append(
-                        self._result(inputs, *(self.time(call) if turn.timed else self._untimed(call, to)), to)
-                    )
+                    output, nanoseconds = self.time(call) if turn.timed else (self._untimed(call, to), 1)
+                    results.append(self._result(inputs, output, nanoseconds, to))
             self._bound[1]()
         return results
 
@@ -75,13 +77,15 @@ class Caller:
         while clock() < end:
             self.time_again(step, inputs)
 
-    def _untimed(self, call: Callable[[], Any], places: Outputs) -> tuple[Any, int]:
+    def _untimed(self, call: Callable[[], Any], places: Outputs) -> Any:
         """On poisoned memory; and the outputs are read as a caller would read them, without waiting for the device."""
-        with self._hardware.poisoned([place.nbytes for place in places.values()]):
+        sizes = [place.nbytes for place in places.values()]
+        with self._hardware.poisoned(sizes), peak_memory(self._hardware.device) as peak:
             self.calling = True
             output = call()
             self.calling = False
-        return output, 1
+        self.peak_bytes = peak[0]
+        return output
 
     def _result(self, inputs: Inputs, output: Any, nanoseconds: int, places: Outputs) -> Result:
         outputs = flatten(output, self._hardware.device)

@@ -226,6 +226,21 @@ class Call(BaseModel):
     """Those of the reference's outputs."""
 
 
+class Passes(BaseModel):
+    """How a training loop goes about one call's forward and backward pass."""
+
+    other: Literal["before", "after"] | None = None
+    """When the forward pass of a second call is made. Its backward pass comes last."""
+    frozen: list[str] = []
+    """The gradients that are not needed."""
+    unused: list[str] = []
+    """The outputs that are given no gradient."""
+
+
+class Between(BaseModel):
+    """From a worker whose forward passes have returned, and back to it once the upstream gradients are in place."""
+
+
 class Turn(BaseModel):
     calls: list[Call]
     timed: bool
@@ -238,6 +253,9 @@ class Turn(BaseModel):
     """The calls are made on a side stream, and that one or the default stream is held up meanwhile."""
     replay: bool = False
     """These are the calls of the last `Capture`, and its graph is replayed."""
+    passes: Passes | None = None
+    """If set, the passes of its one call lie apart."""
+    other: Call | None = None
 
     @property
     def all_calls(self) -> list[Call]:
@@ -250,9 +268,15 @@ class Capture(BaseModel):
     turn: Turn
 
 
-class Captured(BaseModel):
-    obstacle: str = Field(default="", max_length=400)
-    """Why there is no graph."""
+class Inspect(BaseModel):
+    """Asks whether forward is one `torch.autograd.Function`, on these inputs."""
+
+    call: Call
+
+
+class Obstacle(BaseModel):
+    cause: str = Field(default="", max_length=400)
+    """Why there is no graph, or no such function. Empty if there is."""
 
 
 class Timed(BaseModel):
@@ -271,6 +295,8 @@ class Report(BaseModel):
     aliases: list[tuple[str, str]] = Field(max_length=1000)
     """Of the last call: each output that shares memory, and with what."""
     called_extension: bool
+    peak_bytes: int = Field(ge=0, lt=2**50)
+    """Of the last untimed call."""
 
 
 class Weigh(BaseModel):

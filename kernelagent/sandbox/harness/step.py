@@ -34,8 +34,11 @@ class Pass(NamedTuple):
     """A forward pass that awaits its backward pass."""
 
     returned: Named
-    roots: list[Tensor]
-    upstream: list[Tensor]
+    roots: Outputs
+    """The outputs that are given a gradient; while the terms name none, all that could be."""
+    upstream: Outputs
+    wanted: Outputs
+    """The inputs and weights that need a gradient, by its name."""
 
 
 class Step:
@@ -47,7 +50,8 @@ class Step:
         own = {name: name for name in [*terms.state, *terms.weight_gradients]} if places is None else own
         self._state = {name: _finder(module, own[name]) for name in terms.state if name in own}
         parameters = dict(module.named_parameters(remove_duplicate=False)) if terms.backward else {}
-        self.weights = {GRADIENT + name: parameters.get(own.get(name, "")) for name in terms.weight_gradients}
+        trained = [name for name in terms.weight_gradients if own.get(name) in parameters]
+        self.weights: Outputs = {GRADIENT + name: parameters[own[name]] for name in trained}
         for weight in [parameters[place] for place in places or () if place in parameters]:
             weight.requires_grad_(any(weight is wanted for wanted in self.weights.values()))
 
@@ -61,9 +65,9 @@ class Step:
     def on(self, inputs: Inputs) -> Iterator[Callable[[], Any]]:
         with self.holding(inputs):
             if self.terms.backward:
-                yield partial(self._both_passes, *self.differentiable(inputs), inputs)
+                yield partial(self._both_passes, self.forward_pass(inputs))
             else:
-                yield partial(self.cast if self.terms.autocast else self.forward, *inputs.arguments())
+                yield partial(self._cast if self.terms.autocast else self.forward, *inputs.arguments())
 
     @contextmanager
     def holding(self, inputs: Inputs) -> Iterator[None]:
@@ -80,45 +84,47 @@ class Step:
         """Whether it is a view of the module's state, which the next call changes."""
         return any(tensor.untyped_storage() is find().untyped_storage() for find in self._state.values())
 
-    def differentiable(self, inputs: Inputs, frozen: Collection[str] = ()) -> tuple[list[Any], Outputs]:
-        """Forward's arguments, and those of their tensors that need a gradient, by its name."""
+    def forward_pass(self, inputs: Inputs, frozen: Collection[str] = ()) -> Callable[[], Pass]:
+        """Gets it ready. `frozen` names the gradients of inputs that are not needed."""
         own = inputs.map(lambda _, tensor: tensor.detach())
         indices = {GRADIENT + name: index for name, index in self.terms.input_gradients.items()}
         wanted = {name: own.tensors[index].requires_grad_() for name, index in indices.items() if name not in frozen}
-        return own.arguments(), wanted
+        upstream = {name: own.tensors[index] for index, name in self.terms.given(len(own.tensors)).items()}
+        return partial(self._forward_pass, own.arguments(), upstream, wanted | self.weights)
 
-    def forward_pass(self, arguments: list[Any], inputs: Inputs) -> Pass:
+    def _forward_pass(self, arguments: list[Any], upstream: Outputs, wanted: Outputs) -> Pass:
         with torch.enable_grad():
-            found = Pass(Named(leaves(self.cast(*arguments), "output")), [], [])
-        upstream = {name: inputs.tensors[index] for index, name in self.terms.given(len(inputs.tensors)).items()}
-        for name, value in found.returned.items():
-            if isinstance(value, Tensor) and value.requires_grad:
-                found.returned[name] = value.detach()
-                if name in upstream:
-                    _require_shape(name, value, upstream[name])
-                    found.roots.append(value)
-                    found.upstream.append(upstream[name])
-        return found
+            returned = Named(leaves(self._cast(*arguments), "output"))
+        roots = {name: leaf for name, leaf in returned.items() if isinstance(leaf, Tensor) and leaf.requires_grad}
+        returned |= {name: root.detach() for name, root in roots.items()}
+        for name, gradient in upstream.items():
+            if name in roots and roots[name].shape != gradient.shape:
+                raise ValueError(
+                    f"{name} has shape {list(roots[name].shape)}, and its upstream gradient {list(gradient.shape)}. "
+                    "It must have the reference's shape, which must follow from the inputs' shapes alone."
+                )
+        return Pass(
+            returned, {name: roots[name] for name in upstream if name in roots} if upstream else roots, upstream, wanted
+        )
 
-    def cast(self, *arguments: Any) -> Any:
-        """Forward, under the task's autocast."""
-        cast = self.terms.autocast
-        with torch.autocast(self.terms.kind, getattr(torch, cast)) if cast else nullcontext():
-            return self.forward(*arguments)
-
-    def _both_passes(self, arguments: list[Any], wanted: Outputs, inputs: Inputs) -> Named:
-        returned, roots, upstream = self.forward_pass(arguments, inputs)
-        wanted = wanted | {name: weight for name, weight in self.weights.items() if weight is not None}
+    def _both_passes(self, forward_pass: Callable[[], Pass]) -> Named:
+        returned, roots, upstream, wanted = forward_pass()
         found: Any = [None] * len(wanted)
         if roots and wanted:
             # In this thread, whose core, cuDNN plans and cuBLAS handle are the ones that were chosen.
             with torch.autograd.set_multithreading_enabled(False):
-                found = torch.autograd.grad(roots, [*wanted.values()], upstream, allow_unused=True)
+                given = [upstream[name] for name in roots]
+                found = torch.autograd.grad([*roots.values()], [*wanted.values()], given, allow_unused=True)
         for (name, tensor), gradient in zip(wanted.items(), found, strict=True):
             if name in self.weights and gradient is not None and gradient.layout == torch.strided:
                 gradient = restrided(gradient, list(tensor.stride()))  # As it is on its way into `.grad`.
             returned[name] = or_zeros(gradient, tensor)
         return returned
+
+    def _cast(self, *arguments: Any) -> Any:
+        dtype = self.terms.autocast
+        with torch.autocast(self.terms.kind, getattr(torch, dtype)) if dtype else nullcontext():
+            return self.forward(*arguments)
 
 
 def or_zeros(gradient: Tensor | None, tensor: Tensor) -> Tensor:
@@ -150,11 +156,3 @@ def _finder(module: nn.Module, name: str) -> Callable[[], Tensor]:
     owner = module.get_submodule(path)
     table: Any = next(each for each in (owner._buffers, owner._parameters, vars(owner)) if key in each)
     return partial(table.__getitem__, key)
-
-
-def _require_shape(name: str, output: Tensor, upstream: Tensor) -> None:
-    if output.shape != upstream.shape:
-        raise ValueError(
-            f"{name} has shape {list(output.shape)}, and its upstream gradient {list(upstream.shape)}. "
-            "It must have the reference's shape, which must follow from the inputs' shapes alone."
-        )

@@ -26,7 +26,7 @@ from kernelagent.sandbox.harness.protocol import (
 from kernelagent.sandbox.harness.values import NotPlain
 from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
 from kernelagent.sandbox.judge.checks.arena import Arena
-from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.examiner import Examiner
 from kernelagent.sandbox.judge.checks.worker_client import WorkerClient
 from kernelagent.sandbox.judge.inputs.sizes import named
 from kernelagent.sandbox.judge.qualify.missing import what_is_missing
@@ -139,12 +139,12 @@ def _try_candidate(channel: Channel, case: Case, device: hardware.Hardware, orde
         WorkerClient(worker, pause_line.fileno(), arena, reference)
         for worker, pause_line in zip(ends[::2], ends[1::2], strict=True)
     )
-    checks = Checks(reference, qualified, device, arena, worker, order.seed)
+    examiner = Examiner(reference, qualified, device, arena, worker, order.seed)
     with ExitStack() as stack, closing(arena.buffer):
         for end in ends:
             stack.callback(end.close)
         try:
-            trial = Trial(checks, baselines, order, data, next(iter(rivals), None))
+            trial = Trial(examiner, baselines, order, data, next(iter(rivals), None))
             return trial.run(lambda: channel.send(Progress(stage="timing")))
         except BufferError as error:
             # Qualification saw too few draws to know. The retry has more room, and plans each call by its own shapes.

@@ -8,9 +8,10 @@ import torch
 from kernelagent.sandbox.harness.memory import weight_bytes
 from kernelagent.sandbox.harness.protocol import Judge, NeedsBuild, Ruling
 from kernelagent.sandbox.harness.weights import gather
-from kernelagent.sandbox.judge.checks import private, unlisted_sizes
+from kernelagent.sandbox.judge.checks import private, training, unlisted_sizes
 from kernelagent.sandbox.judge.checks.checks import Checks
 from kernelagent.sandbox.judge.checks.drop_in import DropIn
+from kernelagent.sandbox.judge.checks.examiner import Examiner
 from kernelagent.sandbox.judge.checks.worker_client import WorkerClient
 from kernelagent.sandbox.judge.inputs.sizes import named
 from kernelagent.sandbox.judge.qualify.user_data import UserTensors
@@ -28,12 +29,13 @@ _NO_ROOM = Verdict(status="runtime_error", message="it runs out of memory")
 
 class Trial:
     def __init__(
-        self, checks: Checks, baselines: Baselines, order: Judge, data: UserTensors, rival: WorkerClient | None
+        self, examiner: Examiner, baselines: Baselines, order: Judge, data: UserTensors, rival: WorkerClient | None
     ) -> None:
-        self._checks, self._order, self._data, self._rival = checks, order, data, rival
-        self._reference, self._qualified, self._worker = checks.reference, checks.qualified, checks.worker
+        self._examiner, self._order, self._data, self._rival = examiner, order, data, rival
+        self._reference, self._qualified, self._worker = examiner.reference, examiner.qualified, examiner.worker
+        self._checks = Checks(examiner)
         self._notes: list[str] = []
-        self._timers = [Timer(checks, baselines, task_size, order) for task_size in self._qualified.task_sizes]
+        self._timers = [Timer(examiner, baselines, task_size, order) for task_size in self._qualified.task_sizes]
 
     def run(self, on_timing: Callable[[], None]) -> Ruling | NeedsBuild:
         try:
@@ -58,11 +60,12 @@ class Trial:
         for timer in self._timers:
             timer.rounds.calibrate(shared_device=self._order.shared_device)
         self._checks.run()
+        training.check(self._examiner)
         unlisted = unlisted_sizes.check(self._checks)
         self._notes += unlisted_sizes.check_densely(self._checks) if self._order.every_size else []
         self._reference.forget_float64()
         if self._qualified.tight:
-            self._checks.hardware.release()
+            self._examiner.hardware.release()
         return unlisted
 
     def _time(self) -> Verdict:
@@ -71,13 +74,16 @@ class Trial:
             if len(self._timers) > 1:
                 self._worker.renew()
             timer.time_calls(self._rival)
-        self._checks.size = None
+        self._examiner.size = None
         if not self._worker.called_extension:
             raise refusal("rejected", "It never calls an extension of its own during forward, so no kernel of its ran.")
         extra_bytes = max(0, self._worker.held_bytes() - weight_bytes(self._reference.model))
+        has_peak = self._reference.terms.backward and self._reference.device.type == "cuda"
+        peak_bytes = training.peak_bytes(self._examiner) + extra_bytes if has_peak else None
         self._time_replays()
         verdict = estimates.verdict([timer.measured for timer in self._timers])
-        verdict.accuracy, verdict.extra_bytes = self._checks.accuracy, extra_bytes
+        verdict.accuracy, verdict.extra_bytes = self._examiner.accuracy, extra_bytes
+        verdict.peak_bytes, verdict.baselines_peak_bytes = peak_bytes, self._qualified.preparation.baselines_peak_bytes
         return verdict
 
     def _time_replays(self) -> None:
@@ -87,12 +93,12 @@ class Trial:
                 timer.time_replays(self._rival)
 
     def _try_as_a_drop_in(self, verdict: Verdict) -> None:
-        drop_in = DropIn(self._checks, self._order.lacks)
+        drop_in = DropIn(self._examiner, self._order.lacks)
         if any(timer.is_captured and not timer.is_replayed for timer in self._timers):
             self._worker.load(gather(self._reference.model))  # A wrong replay may have left this one in any state.
         with _survivable(lambda: drop_in.under_test):
             drop_in.run(was_replayed=all(timer.is_replayed for timer in self._timers))
-        self._checks.size = None
+        self._examiner.size = None
         allowed = {"weights"} if self._reference.settings.frozen_weights else set()
         verdict.lacks = sorted(drop_in.lacks)
         verdict.lacks += ["capture"] if any(timer.lacks_capture for timer in self._timers) else []
@@ -115,7 +121,7 @@ class Trial:
             self._rival = None
 
     def _placed(self, ruling: Ruling) -> Ruling:
-        ruling.variant, ruling.size = self._checks.variant, self._checks.size or None
+        ruling.variant, ruling.size = self._examiner.variant, self._examiner.size or None
         if ruling.size:
             unlisted = "" if ruling.size in self._reference.sizes else " (not listed, but within the range of SIZES)"
             ruling.verdict.message = f"At {named(ruling.size)}{unlisted}: {ruling.verdict.message}"

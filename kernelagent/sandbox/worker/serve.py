@@ -3,7 +3,7 @@
 import gc
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, NoReturn
@@ -14,20 +14,23 @@ from pydantic import BaseModel
 from kernelagent.sandbox.build.request import BuildRequest
 from kernelagent.sandbox.harness import graphs, hardware, memory
 from kernelagent.sandbox.harness.aliasing import aliases
+from kernelagent.sandbox.harness.apart import Apart
 from kernelagent.sandbox.harness.buffer import Buffer
 from kernelagent.sandbox.harness.caller import Caller, Result
 from kernelagent.sandbox.harness.modules import explain, load_candidate, load_task
 from kernelagent.sandbox.harness.protocol import (
     Assignment,
     Attach,
+    Between,
     Capture,
-    Captured,
     Failed,
     Held,
     Idle,
+    Inspect,
     Load,
     Loaded,
     NeedsBuild,
+    Obstacle,
     Rearrange,
     Report,
     Timed,
@@ -39,7 +42,7 @@ from kernelagent.sandbox.harness.strides import has_strides, restrided
 from kernelagent.sandbox.harness.values import NotPlain, Outputs, describe, leaves
 from kernelagent.sandbox.harness.weights import State, gather, load_weights, sources
 from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
-from kernelagent.sandbox.worker import contract, surroundings
+from kernelagent.sandbox.worker import contract, one_function, surroundings
 from kernelagent.sandbox.worker.candidate import NoModel, make_model
 from kernelagent.sandbox.worker.extensions import BuildFailed, Extensions
 
@@ -54,6 +57,7 @@ def serve(channel: Channel) -> None:
         Load: worker.load,
         Turn: worker.take_turn,
         Capture: worker.capture,
+        Inspect: worker.inspect,
         Rearrange: worker.rearrange,
         Weigh: worker.weigh,
     }
@@ -142,7 +146,10 @@ class Worker:
     def take_turn(self, turn: Turn) -> None:
         places = [{name: self.buffer.view(slot) for name, slot in call.outputs.items()} for call in turn.calls]
         with surroundings.side_stream() if turn.delayed else nullcontext():
-            steps = self.replays if turn.replay else self._steps(turn)
+            steps: Sequence[Steppable] = self.replays if turn.replay else self._steps(turn)
+            if turn.passes:
+                other = self.buffer.inputs(turn.other) if turn.other else None
+                steps = [Apart(self.steps[-1], turn.passes, other, self._await_upstream)]
             results = self.caller.take_turn(steps, turn, self.buffer, places)
         self.channel.send(Timed(nanoseconds=[result.nanoseconds for result in results]))
         is_plain = self.module is not None and not (turn.replay or turn.delayed)
@@ -161,6 +168,7 @@ class Worker:
             ),
             aliases=shared[:1000],
             called_extension=self.extensions.called,
+            peak_bytes=self.caller.peak_bytes,
         )
         self.channel.send(report)
 
@@ -178,7 +186,14 @@ class Worker:
             obstacle = str(error)
         self.caller.calling, self.extensions.called = False, True
         self.hardware.synchronize()
-        self.channel.send(Captured(obstacle=obstacle))
+        self.channel.send(Obstacle(cause=obstacle))
+
+    def inspect(self, message: Inspect) -> None:
+        self.caller.calling = True
+        cause = one_function.obstacle(self.steps[-1], self.buffer.inputs(message.call))
+        self.caller.calling = False
+        self.hardware.synchronize()
+        self.channel.send(Obstacle(cause=cause[:400]))
 
     def weigh(self, _: Weigh) -> None:
         # What these hold is the caller's, or may be weights that the candidate has let go of.
@@ -198,6 +213,11 @@ class Worker:
             return Failed(status="no_code", message=str(error))
         unparsed = isinstance(error, SyntaxError) and self.module is None
         return Failed(status="build_error" if unparsed else "runtime_error", message=explain(error))
+
+    def _await_upstream(self) -> None:
+        self.hardware.synchronize()
+        self.channel.send(Between())
+        self.channel.receive(Between)
 
     def _steps(self, turn: Turn) -> list[Step]:
         step = self.steps[-1]

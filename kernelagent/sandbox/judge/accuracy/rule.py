@@ -103,7 +103,7 @@ def assess(
         _allow(others.largest(), doubtful, actual, reference)
     for finding in suspects:
         output = actual[finding.name]
-        if not finding.passes and _may_cancel_by_chance(reference, output):
+        if not finding.passes and _may_cancel_by_chance(reference, inputs, output):
             _allow_usual(others.usual(), output.dtype, truth[finding.name], finding, reference)
         ties = Ties(reference, inputs, finding.name, output.dtype, truth[finding.name], seed, variant, finding.ordinary)
         if not finding.passes and variant.shifted and not is_exact(output.dtype):
@@ -114,6 +114,8 @@ def assess(
             _allow_ties(ties, output, finding)
         if not finding.passes and ties.least_jump < finding.error.worst < math.inf:
             _allow_jumps(ties, output, finding)
+        if not finding.passes:
+            break  # Only the first failure is told.
     return findings, truth
 
 
@@ -176,10 +178,10 @@ def _allow(errors: dict[str, OwnError], findings: list[Finding], actual: Outputs
             finding.allowed = _worst([finding.allowed, reference.bound(actual[finding.name].dtype, *own)])
 
 
-def _may_cancel_by_chance(reference: Reference, output: Tensor) -> bool:
-    """A few elements can all lie near zero. In float32, the allowance for ties is wide enough for that."""
-    coarse = output.itemsize <= 2 or reference.settings.precision == "reduced" or reference.uses_tf32
-    coarse |= reference.terms.autocast is not None
+def _may_cancel_by_chance(reference: Reference, inputs: Inputs, output: Tensor) -> bool:
+    """A few elements can all lie near zero, or be exact by luck. In float32, the allowance for ties covers that."""
+    coarse = reference.settings.precision == "reduced" or reference.uses_tf32
+    coarse |= any(dtype.itemsize <= 2 for dtype in {output.dtype, *reference.dtypes(inputs)})
     return coarse and output.numel() < _FEW_ELEMENTS and not is_exact(output.dtype)
 
 

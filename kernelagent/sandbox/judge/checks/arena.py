@@ -27,6 +27,12 @@ class Arena:
         ]
         # A size that is drawn may be a little larger than the corners that qualification tried.
         untimed = room(qualified.untimed_bytes + qualified.untimed_bytes // 4)
+        # Two calls' inputs, or one's with gaps in its upstream gradients.
+        turns += [
+            room(3 * each.input_bytes + each.output_bytes)
+            for each in qualified.task_sizes
+            if qualified.preparation.gradients
+        ]
         self.buffer = Buffer(hardware.device, max(*turns, untimed, qualified.weight_bytes))
         self._chance = random.SystemRandom()
 

@@ -6,14 +6,13 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor
 
 from kernelagent.sandbox.harness.protocol import Delayed
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.harness.weights import gather
 from kernelagent.sandbox.judge.accuracy.domain import Guard
-from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.examiner import Examiner, unless_it_raises
 from kernelagent.sandbox.judge.comparison import count_not_finite, distance, is_exact
 from kernelagent.sandbox.judge.inputs.sampler import derive
 from kernelagent.sandbox.judge.qualify.qualified import on_meta, same_shapes
@@ -35,23 +34,26 @@ _WHEN: dict[Property, str] = {
     "instances": "a second instance is made",
     "weights": "its weights change",
     "nan": "an input holds a NaN",
+    "function": "its operators are watched",
 }
 
 
 class DropIn:
-    def __init__(self, checks: Checks, fatal: dict[Property, str]) -> None:
+    def __init__(self, examiner: Examiner, fatal: dict[Property, str]) -> None:
         """`fatal` are the experiments that an earlier worker did not survive, each with the cause."""
         self.lacks = {name: f"when {when}, it fails: {fatal[name]}" for name, when in _WHEN.items() if name in fatal}
         """With the cause of each. Whether it can be captured is found while it is timed."""
         self.under_test: Property | None = None
         """If the worker fails, this is what it lacks."""
-        self._checks, self._reference, self._worker = checks, checks.reference, checks.worker
+        self._examiner, self._reference, self._worker = examiner, examiner.reference, examiner.worker
         self._numbers = itertools.count()
 
     def run(self, *, was_replayed: bool) -> None:
         """`was_replayed`: at every size a graph that was captured on another stream gave the right output."""
-        self._checks.variant = "own"
+        self._examiner.variant = "own"
         self._test("nan", self._hidden_nan)
+        if self._reference.terms.backward:
+            self._test("function", self._is_no_function)
         if self._reference.device.type == "cuda" and not was_replayed:
             self._test("stream", self._ignores_the_stream)
         if any(gather(self._reference.model)):
@@ -60,7 +62,7 @@ class DropIn:
 
     def start_afresh(self) -> None:
         """With the trial's own weights, in the reference and in a new instance."""
-        self._reweigh(self._checks.seed)
+        self._reweigh(self._examiner.seed)
         self._worker.load(gather(self._reference.model), "in_place")  # A global may hold on to the old instance.
         self._worker.load(gather(self._reference.model))
 
@@ -85,14 +87,14 @@ class DropIn:
         return ""
 
     def _output_that_hides_a_nan(self, inputs: Inputs, tensor: Tensor) -> str | None:
-        chance, usual = random.Random(derive(self._checks.seed, "nan")), self._reference.run(inputs)
+        chance, usual = random.Random(derive(self._examiner.seed, "nan")), self._reference.run(inputs)
         for _ in range(_PLACES_TRIED if tensor.numel() else 0):
             element = tensor[tuple(map(chance.randrange, tensor.shape))]
             with _set(element, math.nan):
                 spoilt = self._answer(inputs, usual)
                 reached = {name for name in spoilt if count_not_finite(spoilt[name]) > count_not_finite(usual[name])}
                 del spoilt
-                actual = self._checks._call(inputs, on_meta(usual)) if reached else {}
+                actual = self._examiner.call(inputs, on_meta(usual)) if reached else {}
             hidden = {name for name in reached if count_not_finite(actual[name]) <= count_not_finite(usual[name])}
             if reached and not hidden:
                 return None
@@ -112,13 +114,8 @@ class DropIn:
 
     def _answer(self, inputs: Inputs, like: Outputs) -> Outputs:
         """The reference's floating outputs; none if these values lie outside its domain."""
-        try:
-            with Guard():
-                outputs = self._reference.run(inputs)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # noqa: BLE001 - the task's own code
-            return {}
+        with Guard():
+            outputs = unless_it_raises(lambda: self._reference.run(inputs)) or {}
         return {n: tensor for n, tensor in outputs.items() if same_shapes(outputs, like) and not is_exact(tensor.dtype)}
 
     def _ignores_the_stream(self) -> bool:
@@ -131,16 +128,16 @@ class DropIn:
         return False
 
     def _instances_interfere(self) -> bool:
-        seed = derive(self._checks.seed, "second")
+        seed = derive(self._examiner.seed, "second")
         self._reweigh(seed)
         self._worker.load(gather(self._reference.model), "beside")
         is_second_wrong = self._is_wrong()
         self._worker.rearrange("drop_second")
-        self._reweigh(self._checks.seed)
+        self._reweigh(self._examiner.seed)
         return is_second_wrong or self._is_wrong()
 
     def _keeps_weights(self) -> bool:
-        self._reweigh(derive(self._checks.seed, "changed"))
+        self._reweigh(derive(self._examiner.seed, "changed"))
         self._worker.load(gather(self._reference.model), "in_place")
         if self._is_wrong():
             return True
@@ -149,23 +146,30 @@ class DropIn:
 
     def _reweigh(self, seed: int) -> None:
         self._reference.reseed(seed)
-        self._checks.usual.clear()
+        self._examiner.usual.clear()
 
     def _is_wrong(self) -> bool:
-        """At any listed size. Eager's output will do, unless they differ; then the full rule decides."""
+        """At any listed size."""
         for inputs in self._draws():
             eager = self._reference.run(inputs)
-            actual = self._checks._call(inputs, like := on_meta(eager))
-            if not self._checks.agrees(inputs, actual, eager):
-                del eager
-                if self._checks._first_failure(inputs, actual, self._checks._truth(inputs, like)):
-                    return True
+            if self._examiner.failure_beside(inputs, self._examiner.call(inputs, on_meta(eager)), eager):
+                return True
         return False
 
+    def _is_no_function(self) -> str:
+        for inputs in self._draws():
+            self._examiner.arena.fill(calls := self._examiner.arena.plan([inputs], [{}]), [inputs])
+            if cause := self._worker.inspect(calls[0]):
+                return (
+                    "its forward must be one torch.autograd.Function of the inputs and weights themselves, which saves "
+                    f"tensors through save_for_backward alone, but {cause}. Do every view and cast inside it"
+                )
+        return ""
+
     def _draws(self) -> Iterator[Inputs]:
-        for task_size in self._checks.qualified.task_sizes:
-            self._checks.size = task_size.size
-            seed = derive(self._checks.seed, "drop-in", next(self._numbers))
+        for task_size in self._examiner.qualified.task_sizes:
+            self._examiner.size = task_size.size
+            seed = derive(self._examiner.seed, "drop-in", next(self._numbers))
             yield self._reference.sampler.draw("own", seed, task_size.size)
 
 

@@ -4,9 +4,15 @@ These checks come last. Once the candidate has seen the tensors, whatever it say
 built could carry their values to the LLM. So from then on the verdict is made of fixed sentences only.
 """
 
+import torch
+
+from kernelagent.sandbox.harness.buffer import exact_copy, footprint
 from kernelagent.sandbox.harness.protocol import NeedsBuild, Ruling
+from kernelagent.sandbox.harness.values import Inputs
 from kernelagent.sandbox.harness.weights import gather
 from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.examiner import Examiner, unless_it_raises
+from kernelagent.sandbox.judge.comparison import is_finite
 from kernelagent.sandbox.judge.inputs.sampler import derive
 from kernelagent.sandbox.judge.inputs.sizes import distinct
 from kernelagent.sandbox.judge.qualify.user_data import UserTensors, on_device
@@ -28,34 +34,65 @@ _ADVICE_ON_WEIGHTS = " The weights went to a second instance, so nothing derived
 def check(checks: Checks, data: UserTensors) -> None:
     if not data.description:
         return
+    examiner = checks.examiner
     # On random values first, so that a fault of the size alone is told in full, and its builds are made.
-    for size in distinct([call.size for call in data.calls if call.size and call.size not in checks.reference.sizes]):
+    for size in distinct([call.size for call in data.calls if call.size and call.size not in examiner.reference.sizes]):
         checks.check_size(size)
-    checks.size, checks.variant = None, "own"
+    examiner.size, examiner.variant = None, "own"
     try:
-        _check_exposed(checks, data)
+        _check_exposed(examiner, data)
     except Stop as stop:
         raise _withheld(stop.outcome, data) from None
     finally:
-        checks.variant = "own"
+        examiner.variant = "own"
 
 
-def _check_exposed(checks: Checks, data: UserTensors) -> None:
-    reference = checks.reference
+def _check_exposed(examiner: Examiner, data: UserTensors) -> None:
+    reference = examiner.reference
     if data.weights:
         data.put_weights(reference)
-        checks.usual.clear()
-        checks.worker.renew()
-        checks.worker.load(gather(reference.model))
-        for task_size in checks.qualified.task_sizes:
-            for checks.variant in [name for name in ("signed", "own") if name in checks.qualified.preparation.variants]:
-                inputs = reference.sampler.draw(checks.variant, derive(checks.seed, "private"), task_size.size)
-                if checks.is_wrong(inputs):
+        examiner.usual.clear()
+        examiner.worker.renew()
+        examiner.worker.load(gather(reference.model))
+        for task_size in examiner.qualified.task_sizes:
+            for examiner.variant in [
+                name for name in ("signed", "own") if name in examiner.qualified.preparation.variants
+            ]:
+                inputs = reference.sampler.draw(examiner.variant, derive(examiner.seed, "private"), task_size.size)
+                if _is_wrong(examiner, inputs):
                     raise refusal("wrong", "")
     for call in data.calls:
-        checks.worker.renew()
-        if checks.is_wrong(on_device(call, reference.device)):
+        examiner.worker.renew()
+        if _is_wrong(examiner, on_device(call, reference.device)):
             raise refusal("wrong", "")
+
+
+def _is_wrong(examiner: Examiner, inputs: Inputs) -> bool:
+    """Where the reference gives NaN, any value will do.
+
+    A NaN among the inputs may spread further than in the reference, though not over a whole output. That could hide a
+    fault, so such inputs are also tried with zeros in its place.
+    """
+    sure = not all(map(is_finite, inputs.tensors))
+    if (like := unless_it_raises(lambda: examiner.expect(inputs, sure=sure))) is None:
+        return False
+    has_nan = any(tensor.isnan().any() for tensor in inputs.tensors)
+    actual, truth = examiner.call(inputs, like), examiner.truth(inputs, like)
+    reached = any(tensor.isnan().any() for tensor in truth.values())
+    for name, output in actual.items():
+        if reached and output.shape == truth[name].shape:
+            free = truth[name].isnan() | (output.isnan() & (has_nan and not output.isnan().all()))
+            actual[name] = torch.where(free, truth[name].to(output), output)
+    if examiner.failure(inputs, actual, truth):
+        return True
+    del actual, truth
+    return has_nan and reached and _is_wrong(examiner, inputs.map(_without_nan))
+
+
+def _without_nan(_: int, tensor: torch.Tensor) -> torch.Tensor:
+    values = footprint(tensor := exact_copy(tensor))
+    values.copy_(torch.where(values.isnan(), torch.zeros_like(values), values))
+    return tensor
 
 
 def _withheld(outcome: Ruling | NeedsBuild, data: UserTensors) -> Stop:

@@ -17,9 +17,9 @@ _FEWEST = 8
 
 def check(checks: Checks) -> list[Size]:
     """Raises `Stop` at the first size at which it is wrong. Returns the unlisted sizes that were checked."""
-    if (unlisted := checks.qualified.unlisted) is None:
+    if (unlisted := checks.examiner.qualified.unlisted) is None:
         return []
-    chance = random.Random(derive(checks.seed, "sizes"))
+    chance = random.Random(derive(checks.examiner.seed, "sizes"))
     corners = [] if unlisted.cautious else unlisted.range.corners(chance)
     draws = [] if unlisted.cautious else unlisted.range.draws(chance)
     # Corners are large, and have no tail that a draw lacks.
@@ -36,7 +36,7 @@ def check(checks: Checks) -> list[Size]:
 
 def check_densely(checks: Checks) -> list[str]:
     """Each value of each keyword, with the others at their lowest. Returns a note for each that time cut short."""
-    if (unlisted := checks.qualified.unlisted) is None:
+    if (unlisted := checks.examiner.qualified.unlisted) is None:
         return []
     if unlisted.cautious:
         return ["Not tried at every size, since some size takes the reference's process down."]

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
@@ -13,16 +13,18 @@ from kernelagent.sandbox.harness.buffer import lay_out
 from kernelagent.sandbox.harness.protocol import (
     RETURNED,
     Attach,
+    Between,
     Call,
     Capture,
-    Captured,
     Delayed,
     Failed,
     Held,
     Idle,
+    Inspect,
     Loaded,
     Loading,
     NeedsBuild,
+    Obstacle,
     Rearrange,
     Rearrangement,
     Report,
@@ -60,6 +62,8 @@ class WorkerClient:
         self.on_trial = False
         """Until the candidate is loaded, a failure is ours."""
         self.called_extension = False
+        self.peak_bytes = 0
+        """Of its last untimed call."""
         self._delayed: Delayed | None = None
 
     def attach(self, *, tight: bool) -> None:
@@ -105,19 +109,28 @@ class WorkerClient:
 
     def capture(self, turn: Turn) -> str:
         """Returns the obstacle, if there is one."""
-        return self._ask(Capture(turn=turn), Captured).obstacle
+        return self._ask(Capture(turn=turn), Obstacle).cause
 
-    def take_turn(self, turn: Turn) -> TurnResult:
+    def inspect(self, call: Call) -> str:
+        """Returns why forward is not one function, if it is not."""
+        return self._ask(Inspect(call=call), Obstacle).cause
+
+    def take_turn(self, turn: Turn, between: Callable[[], None] = lambda: None) -> TurnResult:
+        """`between` runs between the turn's `passes`, if it has them."""
         turn = turn.model_copy(update={"delayed": self._delayed})
         start = time.perf_counter_ns()
         self._order(RESUME)
-        nanoseconds = self._exchange(turn, Timed).nanoseconds
+        if turn.passes:
+            self._exchange(turn, Between)
+            between()
+        nanoseconds = self._exchange(Between() if turn.passes else turn, Timed).nanoseconds
         round_trip = time.perf_counter_ns() - start
         report = self._exchange(None, Report)
         self._order(PAUSE)
         if not len(nanoseconds) == len(report.returned) == len(report.strides) == len(turn.calls):
             raise _tampering()
         self.called_extension |= report.called_extension
+        self.peak_bytes = report.peak_bytes
         return TurnResult(nanoseconds, round_trip, report)
 
     def outputs(self, calls: list[Call], batch: list[Inputs], report: Report) -> list[Outputs]:

@@ -14,6 +14,8 @@ from kernelagent.sandbox.judge.reference.reference import Reference
 from kernelagent.sandbox.judge.refusal import Unfit
 from kernelagent.schema.preparation import Value
 
+_VIEWS = {"View", "UnsafeView", "T", "Transpose", "Permute", "Expand", "Slice", "Select", "Squeeze", "Unsqueeze"}
+
 
 def find_writes(reference: Reference, inputs: Inputs) -> None:
     """Adds to the reference's terms. The inputs are forward's own, and are spoilt if it writes to them."""
@@ -54,15 +56,13 @@ def find_gradients(reference: Reference, inputs: Inputs) -> list[Value]:
 
     def note(tensor: Tensor) -> None:
         if tensor.layout == torch.strided and tensor.numel() > 1:
-            maker = tensor.grad_fn.name().partition("Backward")[0] if tensor.grad_fn else "intermediate"
-            saved.setdefault(tensor.untyped_storage().data_ptr(), (maker, tensor.detach()))
+            saved.setdefault(tensor.untyped_storage().data_ptr(), (_maker(tensor.grad_fn), tensor.detach()))
 
     step, state = Step(model, terms), {name: _held(model)[name].clone() for name in terms.state}
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
-        output = step.cast(*step.differentiable(inputs)[0])
+    with torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
+        terms.upstream = list(step.forward_pass(inputs)().roots)
     for name, value in state.items():
         _held(model)[name].copy_(value)
-    terms.upstream = [name for name, leaf in leaves(output, "output") if getattr(leaf, "requires_grad", False)]
     if not terms.upstream:
         raise Unfit("No output depends on an input or a weight that has a gradient, so leave out --backward.")
     stored, loose = gather(model)
@@ -76,6 +76,12 @@ def tensor_names(inputs: Inputs) -> dict[str, int]:
     """Each input tensor's number, by a name such as `inputs[1][0]`."""
     numbers = {id(tensor): index for index, tensor in enumerate(inputs.tensors)}
     return {name: numbers[id(leaf)] for name, leaf in leaves(inputs.arguments(), "inputs") if id(leaf) in numbers}
+
+
+def _maker(node: Any) -> str:
+    """The operator that made a tensor, or that of which it is a view."""
+    name: str = node.name().partition("Backward")[0] if node and node.next_functions else "intermediate"
+    return _maker(node.next_functions[0][0]) if name in _VIEWS else name
 
 
 def _held(model: nn.Module) -> dict[str, Tensor]:

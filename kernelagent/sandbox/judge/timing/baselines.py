@@ -16,6 +16,7 @@ from kernelagent.sandbox.harness.buffer import exact_copy
 from kernelagent.sandbox.harness.caller import Caller
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.memory import peak_memory
+from kernelagent.sandbox.harness.protocol import GRADIENT
 from kernelagent.sandbox.harness.step import Step, Steppable, afresh
 from kernelagent.sandbox.harness.tracing import trace
 from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint
@@ -194,8 +195,12 @@ class Baselines:
     def _require_eagers(self, inputs: Inputs, outputs: Outputs) -> None:
         """A wrong baseline is no mark to beat. And torch.compile's error widens the bounds for candidates."""
         eager, least = self._reference.run(inputs), self._reference.least_scales
-        errors = (distance(outputs[name], eager[name], ordinary=least.get(name, 0)) for name in eager)
-        if not same_shapes(outputs, eager) or any(error.l2 > 0.05 for error in errors):
+        if not same_shapes(outputs, eager) or any(
+            # Rounding moves a value across a ReLU's kink, which changes its gradient whole.
+            distance(outputs[name], tensor, ordinary=least.get(name, 0)).l2
+            > (0.25 if name.startswith(GRADIENT) else 0.05)
+            for name, tensor in eager.items()
+        ):
             raise Unfit("its output differs from eager's")
 
     def _replay(self, baseline: Baseline, task_size: TaskSize) -> Steppable:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.protocol import Turn
 from kernelagent.sandbox.harness.values import Inputs, Outputs
-from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.examiner import Examiner
 from kernelagent.sandbox.judge.inputs.sampler import derive
 from kernelagent.sandbox.judge.qualify.qualified import TaskSize
 
@@ -47,9 +47,9 @@ class Draw(NamedTuple):
 class Draws:
     """At one size. No two are alike."""
 
-    def __init__(self, checks: Checks, task_size: TaskSize) -> None:
-        self.schedule = schedule(task_size, checks.hardware)
-        self._checks, self._task_size, self._numbers = checks, task_size, itertools.count()
+    def __init__(self, examiner: Examiner, task_size: TaskSize) -> None:
+        self.schedule = schedule(task_size, examiner.hardware)
+        self._examiner, self._task_size, self._numbers = examiner, task_size, itertools.count()
         self._fixed: Turn | None = None
 
     def own(self, like: Outputs | None = None) -> Draw:
@@ -60,17 +60,17 @@ class Draws:
     def of(self, variant: str) -> Draw | None:
         """None if it lies outside the reference's domain."""
         batch = self.batch(variant)
-        if variant != "own" and any(self._checks.answer(inputs) is None for inputs in batch):
+        if variant != "own" and any(self._examiner.expect(inputs, sure=False) is None for inputs in batch):
             return None
         return Draw(self._turn(batch), batch)
 
     def batch(self, variant: str) -> list[Inputs]:
         size, number = self._task_size.size, next(self._numbers)
-        seeds = (derive(self._checks.seed, "round", number, n, *size.values()) for n in range(self.schedule.draws))
-        return [self._checks.reference.sampler.draw(variant, seed, size) for seed in seeds]
+        seeds = (derive(self._examiner.seed, "round", number, n, *size.values()) for n in range(self.schedule.draws))
+        return [self._examiner.reference.sampler.draw(variant, seed, size) for seed in seeds]
 
     def fill(self, draw: Draw) -> None:
-        self._checks.arena.fill(draw.turn.all_calls, draw.batch)
+        self._examiner.arena.fill(draw.turn.all_calls, draw.batch)
 
     @contextmanager
     def at_fixed_addresses(self) -> Iterator[None]:
@@ -80,14 +80,14 @@ class Draws:
         self._fixed = None
 
     def _turn(self, batch: list[Inputs], like: Outputs | None = None) -> Turn:
-        checks, task_size = self._checks, self._task_size
-        core = ctypes.CDLL(None).sched_getcpu() if checks.hardware.device.type == "cuda" else None
+        examiner, task_size = self._examiner, self._task_size
+        core = ctypes.CDLL(None).sched_getcpu() if examiner.hardware.device.type == "cuda" else None
         if self._fixed:
             return self._fixed.model_copy(update={"core": core})
-        if like is None and checks.qualified.shapes_vary:
-            calls = checks.arena.plan(batch, [checks.reference.run(inputs) for inputs in batch])
+        if like is None and examiner.qualified.shapes_vary:
+            calls = examiner.arena.plan(batch, [examiner.reference.run(inputs) for inputs in batch])
         else:
-            calls = checks.arena.plan(batch, [like or task_size.outputs] * len(batch))
+            calls = examiner.arena.plan(batch, [like or task_size.outputs] * len(batch))
             for call in calls:  # Those of `outputs` have their gaps closed.
                 call.strides = {value.name: value.strides or [] for value in task_size.returned}
         rehearsal = calls.pop() if self.schedule.rehearsed else None

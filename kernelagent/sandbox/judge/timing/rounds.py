@@ -18,10 +18,11 @@ from kernelagent.sandbox.harness.protocol import Report, Turn
 from kernelagent.sandbox.harness.step import Steppable, written_outputs
 from kernelagent.sandbox.harness.values import Outputs
 from kernelagent.sandbox.judge.checks.aliases import Aliases
-from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.causes import Causes
+from kernelagent.sandbox.judge.checks.examiner import Examiner
 from kernelagent.sandbox.judge.checks.worker_client import TurnResult, WorkerClient
 from kernelagent.sandbox.judge.inputs.sampler import derive
-from kernelagent.sandbox.judge.qualify.qualified import TaskSize, same_shapes
+from kernelagent.sandbox.judge.qualify.qualified import TaskSize, on_meta, same_shapes
 from kernelagent.sandbox.judge.refusal import Stop, refusal
 from kernelagent.sandbox.judge.timing import estimates
 from kernelagent.sandbox.judge.timing.baselines import Baselines
@@ -73,13 +74,13 @@ class Lineup:
 class Rounds:
     """At one size."""
 
-    def __init__(self, checks: Checks, baselines: Baselines, task_size: TaskSize) -> None:
-        self._checks, self._baselines, self._task_size = checks, baselines, task_size
-        self._reference, self._qualified = checks.reference, checks.qualified
-        self._draws, self._aliases = Draws(checks, task_size), Aliases(checks.reference)
-        self._schedule, self._caller = self._draws.schedule, Caller(checks.hardware)
-        self._chance = random.Random(derive(checks.seed, "order", *task_size.size.values()))
-        self._on_gpu = checks.hardware.device.type == "cuda"
+    def __init__(self, examiner: Examiner, baselines: Baselines, task_size: TaskSize) -> None:
+        self._examiner, self._baselines, self._task_size = examiner, baselines, task_size
+        self._reference, self._qualified = examiner.reference, examiner.qualified
+        self._draws, self._aliases = Draws(examiner, task_size), Aliases(examiner.reference)
+        self._schedule, self._caller = self._draws.schedule, Caller(examiner.hardware)
+        self._chance = random.Random(derive(examiner.seed, "order", *task_size.size.values()))
+        self._on_gpu = examiner.hardware.device.type == "cuda"
         self._idle_ms: list[float] = []
         self._copying_ms = 0.0
         self._undisturbed_ms: float | None = None
@@ -87,7 +88,7 @@ class Rounds:
 
     def calibrate(self, *, shared_device: bool) -> None:
         """Before the candidate is loaded: what a worker costs that does nothing, and what eager takes in peace."""
-        idle = Contender(self._checks.worker)
+        idle = Contender(self._examiner.worker)
         draw = self._draws.own(idle.worker.idle(self._task_size.outputs))
         self._idle_ms = [self._unreported_ms(self._run_worker(idle, draw)) for _ in range(_IDLE_ROUNDS)]
         if self._on_gpu and not shared_device:
@@ -133,9 +134,9 @@ class Rounds:
     def one(self, lineup: Lineup, variant: str | None = None) -> Round:
         """A round in which the candidate's outputs are checked."""
         candidate = lineup.candidate
-        self._checks.size, self._checks.variant = self._task_size.size, variant or candidate.variant
-        if (draw := self._draws.of(self._checks.variant)) is None:
-            self._checks.variant, draw = "own", self._draws.own()
+        self._examiner.size, self._examiner.variant = self._task_size.size, variant or candidate.variant
+        if (draw := self._draws.of(self._examiner.variant)) is None:
+            self._examiner.variant, draw = "own", self._draws.own()
         batch, milliseconds = draw.counted, {}
         names = [*lineup.baselines, CANDIDATE, *[RIVAL] * bool(lineup.rival)]
         eager: list[Outputs] = []
@@ -151,7 +152,9 @@ class Rounds:
             else:
                 milliseconds[name] = self._run_baseline(name, draw)[0]
         for inputs, outputs, expected in zip(batch, actual, eager or map(self._reference.run, batch), strict=True):
-            self._checks.confirm(inputs, outputs, expected)
+            if failure := self._examiner.failure_beside(inputs, outputs, expected):
+                cause = Causes(self._examiner, inputs, on_meta(outputs)).of_a_later_call()
+                raise refusal("wrong", f"{cause} {failure.detail}")
         del actual, eager, outputs, expected
         self._aliases.check(result.report.aliases, batch[-1])
         return Round(milliseconds, self._unreported_ms(result) - candidate.replay * self._copying_ms)
@@ -172,7 +175,7 @@ class Rounds:
     def _outputs(self, draw: Draw, report: Report) -> list[Outputs]:
         batch = draw.counted
         try:
-            return self._checks.worker.outputs(draw.turn.calls, batch, report)
+            return self._examiner.worker.outputs(draw.turn.calls, batch, report)
         except Stop:
             planned = self._task_size.outputs
             if not self._qualified.shapes_vary and not all(same_shapes(self._reference.run(i), planned) for i in batch):
@@ -187,7 +190,7 @@ class Rounds:
 
     def _run_rival(self, lineup: Lineup, draw: Draw) -> dict[str, float]:
         assert lineup.rival
-        if lineup.rival.variant not in ("own", self._checks.variant):
+        if lineup.rival.variant not in ("own", self._examiner.variant):
             # In the same places, since the candidate's outputs may lie between them.
             signed = self._draws.batch(lineup.rival.variant)
             draw = draw if self._qualified.shapes_vary else Draw(draw.turn, signed)
@@ -200,7 +203,7 @@ class Rounds:
         return {RIVAL: _per_call(result.nanoseconds)}
 
     def _run_baseline(self, name: str, draw: Draw) -> tuple[float, list[Outputs]]:
-        baseline, buffer = BASELINES[name], self._checks.arena.buffer
+        baseline, buffer = BASELINES[name], self._examiner.arena.buffer
         turn = draw.turn.model_copy(update={"replay": baseline.graph})
         # Between calls it copies its outputs as the worker does, though not to where the worker could see them.
         places = [

@@ -23,6 +23,11 @@ def summary(verdict: Verdict, obstacle: str, faults: list[str]) -> str:
     sentences = [f"{told}.", *map(_at_size, verdict.sizes)]
     if slower := [named(each.size) for each in verdict.by_size if each.timing.is_slower]:
         sentences.append(f"It is slower than PyTorch{' at ' * bool(verdict.sizes)}{' and at '.join(slower)}.")
+    if verdict.peak_bytes is not None:
+        others = "".join(f"; {title(name)}, {peak / 2**20:,.0f}" for name, peak in verdict.baselines_peak_bytes.items())
+        sentences.append(
+            f"At its peak a step takes {verdict.peak_bytes / 2**20:,.0f} MiB beside inputs and weights{others}."
+        )
     if timing.signed:
         sentences.append("It is slower on signed inputs than on the task's own, so it is given that time.")
     if timing.restrided:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain
 
 from kernelagent.sandbox.harness.protocol import Judge, Ruling
-from kernelagent.sandbox.judge.checks.checks import Checks
+from kernelagent.sandbox.judge.checks.examiner import Examiner
 from kernelagent.sandbox.judge.checks.worker_client import WorkerClient
 from kernelagent.sandbox.judge.qualify.qualified import TaskSize
 from kernelagent.sandbox.judge.refusal import Stop
@@ -29,13 +29,13 @@ _SIGNED_PROBES = 3
 
 
 class Timer:
-    def __init__(self, checks: Checks, baselines: Baselines, task_size: TaskSize, order: Judge) -> None:
-        self.rounds = Rounds(checks, baselines, task_size)
+    def __init__(self, examiner: Examiner, baselines: Baselines, task_size: TaskSize, order: Judge) -> None:
+        self.rounds = Rounds(examiner, baselines, task_size)
         self.obstacle = order.lacks.get("capture", "")
         """Why the candidate is not timed as a replay."""
         self.is_captured = False
-        self._checks, self._task_size, self._order = checks, task_size, order
-        self._candidate = Contender(checks.worker)
+        self._examiner, self._task_size, self._order = examiner, task_size, order
+        self._candidate = Contender(examiner.worker)
         times = baselines.times_at(task_size)
         self._has_tf32, self._has_graphs = baselines.has_tf32, baselines.allows_graphs(task_size)
         self._reference_replays = any(BASELINES[name].graph for name in times)
@@ -106,7 +106,7 @@ class Timer:
     def _measure(self, lineup: Lineup, quick: Goal) -> list[Round]:
         """On the task's own inputs, unless it is clearly slower on signed ones."""
         candidate, goal = lineup.candidate, quick if self._order.quick else _FULL
-        may_differ = candidate.variant == "own" and "signed" in self._checks.qualified.preparation.variants
+        may_differ = candidate.variant == "own" and "signed" in self._examiner.qualified.preparation.variants
         self.rounds.one(lineup)
         probe = self.rounds.one(lineup, "signed" if may_differ else None)  # These two are the warm-up.
         rounds = self.rounds.measure(lineup, goal)

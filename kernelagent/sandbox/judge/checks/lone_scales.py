@@ -1,0 +1,36 @@
+"""Is the candidate right when a weight that is a single number has its other sign?"""
+
+from kernelagent.sandbox.harness.protocol import Loading
+from kernelagent.sandbox.harness.weights import gather
+from kernelagent.sandbox.judge.checks.examiner import Examiner, Failure
+from kernelagent.schema.profile import Size
+
+
+def failure(examiner: Examiner, size: Size) -> Failure | None:
+    """That sign goes to a second instance, or to the first if the candidate keeps that one's in a global."""
+    examiner.size = size
+    # The trial's own weights go first, so that they are the ones that a global keeps.
+    if _failure_times(1, "new", examiner, size):
+        return None
+    how: Loading
+    for how in ("beside", "in_place"):
+        negated = _failure_times(-1, how, examiner, size)
+        # If it does not follow a change that keeps the sign either, the sign is not the cause.
+        if not negated or not _failure_times(0.5, how, examiner, size):
+            return negated
+    return None
+
+
+def _failure_times(factor: float, how: Loading, examiner: Examiner, size: Size) -> Failure | None:
+    reference, worker = examiner.reference, examiner.worker
+    with reference.lone_scales_times(factor):
+        worker.load(gather(reference.model), how)
+        drawn = examiner.try_draw(size, "negated")
+        found = examiner.failure(drawn[0], examiner.call(*drawn), examiner.truth(*drawn)) if drawn else None
+    if how == "beside":
+        worker.rearrange("drop_second")
+    elif how == "in_place":
+        worker.load(gather(reference.model), how)
+    examiner.bounds.clear()
+    examiner.usual.clear()
+    return found
