@@ -3,7 +3,9 @@
 import hashlib
 import re
 import textwrap
+from collections.abc import Sequence
 from importlib import resources
+from typing import NamedTuple
 
 import jinja2
 
@@ -20,30 +22,52 @@ _ENTRY_POINTS = {
 }
 
 
+class Checked(NamedTuple):
+    """A correct attempt. Its guards rest on `here`, and on the bare candidate's `verdict` there."""
+
+    run: Run
+    attempt: Attempt
+    here: Bench
+    verdict: Verdict
+
+
 def render_module(run: Run, attempt: Attempt, here: Bench, verdict: Verdict) -> str:
-    """The export of a correct attempt. Its guards rest on `here`, and on the bare candidate's `verdict` there."""
-    inliner = Inliner()
+    return render([Checked(run, attempt, here, verdict)])
+
+
+def render(parts: Sequence[Checked], usage: Sequence[str] = ()) -> str:
+    """With `usage`, the lines that call it, the export is for a whole model and has no `ModelNew`."""
+    inliner, settings = Inliner(), parts[0].run.settings
     for module, names in _ENTRY_POINTS.items():
         for name in names:
             inliner.add(f"kernelagent.export.runtime.{module}", name)
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.filters |= {"comment": comment, "literal": literal, "repr": ascii}
+    environment.filters |= {"comment": comment, "literal": literal, "repr": ascii, "escaped": _escaped}
     template = resources.files(__package__).joinpath("module.py.jinja").read_text(encoding="utf-8")
-    facts = facts_of(run, here, verdict)
-    # Inductor's cache knows an operator by its name alone.
-    content = repr((run.task.digest, attempt.code, facts, inliner.definitions))
-    stem = re.sub(r"\W", "_", run.task.filename.removesuffix(".py"), flags=re.ASCII)[:40]
+    cast = f", after .to(torch.{settings.dtype})" if settings.dtype else ""
     return environment.from_string(template).render(
-        measurement=header_lines(run, attempt, here.preparation, verdict.lacks),
-        task=run.task,
-        candidate=attempt.code,
-        mode=run.settings.mode,
-        dtype=run.settings.dtype,
-        device=here.machine.kind,
-        operator=f"fast_{stem}_{hashlib.sha256(content.encode()).hexdigest()[:12]}",
-        facts=facts,
+        parts=[_fields(part, inliner, f"_{number}" if usage else "") for number, part in enumerate(parts, 1)],
+        usage="\n".join(usage).splitlines(),
+        conditions=f"in {settings.mode} mode under torch.no_grad(){cast}",
+        device=parts[0].here.machine.kind,
         runtime=inliner,
     )
+
+
+def _fields(part: Checked, runtime: Inliner, suffix: str) -> dict[str, object]:
+    run, attempt, here, verdict = part
+    facts = facts_of(run, here, verdict)
+    # Inductor's cache knows an operator by its name alone.
+    content = repr((run.task.digest, attempt.code, facts, runtime.definitions))
+    stem = re.sub(r"\W", "_", run.task.filename.removesuffix(".py"), flags=re.ASCII)[:40]
+    return {
+        "measurement": header_lines(run, attempt, here.preparation, verdict.lacks),
+        "task": run.task,
+        "candidate": attempt.code,
+        "operator": f"fast_{stem}_{hashlib.sha256(content.encode()).hexdigest()[:12]}",
+        "facts": facts,
+        "suffix": suffix,
+    }
 
 
 def comment(text: str) -> str:

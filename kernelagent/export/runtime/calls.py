@@ -27,6 +27,10 @@ class Role:
 
     def __init__(self, kind: Any, slots: list[Any], call: tuple[Any, Any], child: str = "") -> None:
         self.kind, self.child, self.count = kind, child, len(slots)
+        caches = [each.tensors.index for each in (*call[0], *call[1].values()) if _is_cache(each)]
+        self.cache: int | None = caches[0] if caches else None
+        """Which input stands for a layer of the caller's cache."""
+        call = _without_caches(call)
         self.is_direct = not call[1] and list(map(id, call[0])) == list(map(id, slots)) and all(map(is_slot, slots))
         parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
         self.names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
@@ -53,6 +57,18 @@ class Role:
 
 def is_slot(value: Any) -> bool:
     return isinstance(value, Slot)
+
+
+def _is_cache(value: Any) -> bool:
+    """As `capture` writes them, around one of the task's inputs."""
+    return type(value).__name__ in ("StaticCacheLayer", "DynamicCacheLayer") and is_slot(value.tensors)
+
+
+def _without_caches(call: tuple[Any, Any]) -> tuple[Any, Any]:
+    def bare(value: Any) -> Any:
+        return value.tensors if _is_cache(value) else value
+
+    return tuple(map(bare, call[0])), {name: bare(value) for name, value in call[1].items()}
 
 
 def _fill(pattern: Any, value: Any, found: list[Any]) -> bool:
@@ -84,12 +100,17 @@ def roles_of(model: nn.Module, inputs: list[Any]) -> list[Role]:
 
 
 def _passed_on(model: nn.Module, slots: list[Any], kind: type, owner: Any, child: str = "") -> list[Role]:
-    """The call that reaches `owner` must be the only one, hold every input, and have its result returned as it is."""
+    """The call that reaches `owner` must be the only one, hold every input, and have its result returned as it is.
+
+    A cache that grows is returned after it.
+    """
     # The errors of code that takes a slot for a tensor.
     with contextlib.suppress(TypeError, AttributeError, AssertionError, ValueError, RuntimeError):
         with mock.patch.object(owner, "forward", return_value=Slot(-1)) as forward:
-            if model(*slots) is not forward.return_value or forward.call_count != 1:
-                return []
-        role = Role(kind, slots, forward.call_args, child)
-        return [role] * (list(map(id, role.inputs(*forward.call_args))) == list(map(id, slots)))
+            returned = model(*slots)
+        args, kwargs = forward.call_args
+        role, wanted = Role(kind, slots, (args, kwargs), child), [forward.return_value]
+        wanted += [each.tensors for each in (*args, *kwargs.values()) if type(each).__name__ == "DynamicCacheLayer"]
+        found = [*(returned if wanted[1:] else [returned]), *role.inputs(*_without_caches((args, kwargs)))]
+        return [role] * (forward.call_count == 1 and list(map(id, found)) == list(map(id, wanted + slots)))
     return []

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from kernelagent.export.runtime.caches import is_static, layer_of, store, tensors_of
 from kernelagent.export.runtime.calls import Role
 from kernelagent.export.runtime.candidates import Pool
 from kernelagent.export.runtime.facts import Unverified
@@ -66,7 +67,7 @@ class Patch:
     def __init__(self, export: Export, role: Role, module: Any, frozen: bool | None, objection: str = "") -> None:
         """`frozen` is None in a `ModelNew`, which has it as an attribute."""
         self.export, self.role_index, self.frozen = export, export.reference.roles.index(role), frozen
-        self.standing, self.loads, self.served = objection, 0, 0
+        self.standing, self.loads, self.served, self.cache = objection, 0, 0, role.cache
         self.fallbacks: collections.Counter[str] = collections.Counter()
         self.watch: Watch | None = None
         self.pool: Pool | None = None
@@ -96,6 +97,7 @@ class Patch:
             self.same = [(s, x) for s, x in values if not (_is_literal(x) or tensors_in(x) or inspect.ismethod(x))]
             unlike = [s for s in settings if not alike(follow(module, s[depth:]), follow(reference.model, s))]
             self.unlike = " ".join(".".join(steps) for steps in unlike)
+            self.index = next((x for s, x in values if s[-1] == "layer_idx"), 0)
         self.verdict = self.objection or self.changed(module)
         names = [name.removeprefix(f"{child}.") for name in reference.constants if self.frozen is not None]
         self.watch = Watch(module, tensors_in([follow(module, steps_to(name)) for name in names]))
@@ -128,7 +130,9 @@ class Patch:
         any_tensor = [*weights, *tensors_in([args, kwargs]), _PROBE][0]
         if isinstance(inputs := self._inputs(module, args, kwargs, weights, any_tensor), str):
             return None, inputs
-        return self.export.traced(inputs, weights, self.loads, self.unlike, module.raise_on_fallback)
+        return self._through_cache(
+            inputs, lambda x: self.export.traced(x, weights, self.loads, self.unlike, module.raise_on_fallback)
+        )
 
     def called(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, str | None]:
         """The same without the operator, whose dispatch would cost more than all of this."""
@@ -143,15 +147,36 @@ class Patch:
             # A function mode may be a tracer, such as make_fx, which would not see what an extension does.
             if torch.overrides.has_torch_function_unary(_PROBE):
                 return self.traced(module, args, kwargs)
-            weights, pool = self.weights, self.pool
-            if type(inputs := self._inputs(module, args, kwargs, weights, _PROBE)) is str:
+            if type(inputs := self._inputs(module, args, kwargs, self.weights, _PROBE)) is str:
                 return None, inputs
-            try:
-                if not (pool and weights and pool.addresses == list(map(Tensor.data_ptr, weights))):
-                    pool = self.pool = export.pool(weights, inputs)
-                return export.serve(pool, inputs, weights, self.loads, self.unlike, False), None
-            except Unverified as error:
-                return None, str(error)
+            return self._serve(inputs) if self.cache is None else self._through_cache(inputs, self._serve)
+
+    def _serve(self, inputs: Any) -> tuple[Any, str | None]:
+        weights, pool = self.weights, self.pool
+        try:
+            if not (pool and weights and pool.addresses == [*map(Tensor.data_ptr, weights)]):
+                pool = self.pool = self.export.pool(weights, inputs)
+            return self.export.serve(pool, inputs, weights, self.loads, self.unlike, False), None
+        except Unverified as error:
+            return None, str(error)
+
+    def _through_cache(self, inputs: Any, serve: Any) -> Any:
+        """Serves the call with this layer's tensors in place of the caller's cache, if the task takes one."""
+        if (place := self.cache) is None:
+            return serve(inputs)
+        hidden, like = inputs[0], self.export.reference.inputs[place]
+        if not isinstance(hidden, Tensor) or hidden.dim() != 3:
+            return None, "its first argument is not a batch of sequences"
+        if isinstance(layer := layer_of(inputs[place], self.index, hidden), str):
+            return None, layer
+        if is_static(layer) != ("length" in like):
+            return None, f"its cache is {'static' if is_static(layer) else 'dynamic'}, and the verified one is not"
+        tensors = tensors_of(layer, hidden, like)
+        output, reason = serve((*inputs[:place], tensors, *inputs[place + 1 :]))
+        if reason is None:
+            output, tensors = (output, tensors) if is_static(layer) else output
+            store(layer, hidden, tensors)
+        return output, reason
 
     def _inputs(self, module: Any, args: Any, kwargs: Any, weights: list[Tensor], any_tensor: Tensor) -> Any:
         """The task's inputs, or why a call in these circumstances is not served."""
@@ -286,15 +311,34 @@ def _drop_leftover_forward(module: nn.Module) -> None:
         del module.forward
 
 
-def patch_model(export: Export, model: nn.Module, raise_on_fallback: bool, frozen: bool) -> list[str]:
+def patch_model(exports: list[Export], model: nn.Module, raise_on_fallback: bool, frozen: bool) -> list[str]:
+    """The first of the exports is asked first."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module, not a {type(model).__name__}.")
+    found = [_matches(export, model, frozen) for export in exports]
+    for module, patch in (match for matches in reversed(found) for match in matches.values()):
+        _drop_leftover_forward(module)
+        if not hasattr(module, "_exports"):
+            module.__class__ = _patched_class(original_class(module))
+        others = [each for each in module._exports if each is not patch]
+        vars(module).update(_exports=(patch, *others), raise_on_fallback=raise_on_fallback)
+        if patch.frozen is None:
+            module.frozen = frozen or module.frozen
+        else:
+            patch.frozen = frozen
+    if skipped := sorted({name for export in exports for name in export.verified.skipped}):
+        told = f"The kernel was never checked on these kinds of input, which no guard notices: {', '.join(skipped)}"
+        warnings.warn(f"{told} (the task's SKIP_VARIANTS).", stacklevel=3)
+    return [name for name, _ in model.named_modules() if any(name in matches for matches in found)]
+
+
+def _matches(export: Export, model: nn.Module, frozen: bool) -> dict[str, tuple[Any, Patch]]:
     reference, matches, reasons = export.reference, {}, []
     for name, module in model.named_modules():
-        kind, own = original_class(module), _patch_of(export, module)
+        kind, own = original_class(module), _patches_of([export], module)
         roles = [role for role in reference.roles if role.kind.__name__ == kind.__name__]
         if own:
-            matches[name] = module, own
+            matches[name] = module, own[0]
         elif roles:
             role = min(roles, key=lambda role: class_difference(kind, role.kind) is not None)
             if difference := class_difference(kind, role.kind):
@@ -308,39 +352,31 @@ def patch_model(export: Export, model: nn.Module, raise_on_fallback: bool, froze
         why = f"no {wanted} in the model is configured as the verified one ({'; '.join(reasons[:3])})"
         other = f"this export is for a {wanted}, and the model has only {', '.join(kinds)}"
         raise ValueError(f"Nothing was patched: {why if reasons else other}.")
-    for module, patch in matches.values():
-        _drop_leftover_forward(module)
-        if not hasattr(module, "_exports"):
-            module.__class__ = _patched_class(original_class(module))
-        others = [each for each in module._exports if each is not patch]
-        vars(module).update(_exports=(patch, *others), raise_on_fallback=raise_on_fallback)
-        if patch.frozen is None:
-            module.frozen = frozen or module.frozen
-        else:
-            patch.frozen = frozen
-    if skipped := export.verified.skipped:
-        told = f"The kernel was never checked on these kinds of input, which no guard notices: {', '.join(skipped)}"
-        warnings.warn(f"{told} (the task's SKIP_VARIANTS).", stacklevel=3)
-    return list(matches)
+    return matches
 
 
-def _patch_of(export: Export, module: nn.Module) -> Patch | None:
-    patches = getattr(module, "_exports", ())
-    return next((patch for patch in patches if patch.export.verified.operator == export.verified.operator), None)
+def _patches_of(exports: list[Export], module: nn.Module) -> list[Patch]:
+    operators = [export.verified.operator for export in exports]
+    return [patch for patch in getattr(module, "_exports", ()) if patch.export.verified.operator in operators]
 
 
-def unpatch_model(export: Export, model: nn.Module) -> list[str]:
-    found = {name: (x, patch) for name, x in model.named_modules() if (patch := _patch_of(export, x))}
-    found = {name: (module, patch) for name, (module, patch) in found.items() if patch.frozen is not None}
-    for module, patch in found.values():
-        _drop_leftover_forward(module)
-        module._exports = tuple(each for each in module._exports if each is not patch)
-        if not module._exports:
-            del module._exports, module.raise_on_fallback
-            module.__class__ = original_class(module)
-    return list(found)
+def unpatch_model(exports: list[Export], model: nn.Module) -> list[str]:
+    names = []
+    for name, module in model.named_modules():
+        if own := [patch for patch in _patches_of(exports, module) if patch.frozen is not None]:
+            names.append(name)
+            _drop_leftover_forward(module)
+            module._exports = tuple(each for each in module._exports if each not in own)
+            if not module._exports:
+                del module._exports, module.raise_on_fallback
+                module.__class__ = original_class(module)
+    return names
 
 
-def stats_of(export: Export, model: nn.Module) -> dict[str, dict[str, Any]]:
-    patches = {name: patch for name, module in model.named_modules() if (patch := _patch_of(export, module))}
-    return {name: {"served": patch.served, "fallbacks": dict(patch.fallbacks)} for name, patch in patches.items()}
+def stats_of(exports: list[Export], model: nn.Module) -> dict[str, dict[str, Any]]:
+    """Of several kernels on one module, the first gives the reason for a call that none took."""
+    found = {name: patches for name, module in model.named_modules() if (patches := _patches_of(exports, module))}
+    return {
+        name: {"served": sum(patch.served for patch in patches), "fallbacks": dict(patches[0].fallbacks)}
+        for name, patches in found.items()
+    }

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from kernelagent.export.runtime.calls import roles_of
 from kernelagent.export.runtime.digests import outdated
@@ -55,6 +56,7 @@ class Reference:
         self.model = self.with_weights([(self.stored | loose)[name] for name in self.names])
         self.example = functools.lru_cache(maxsize=256)(self._example)
         self.reads_at = functools.lru_cache(maxsize=None)(self._reads_at)
+        self.operations = functools.lru_cache(maxsize=None)(self._operations)
         self.output: Any = "output"  # Its nesting, which is known once it has been seen.
         self.output_constants: dict[str, Any] = {}
         self.is_traceable = verified.outputs == ["output"]
@@ -101,18 +103,37 @@ class Reference:
         except Exception:  # noqa: BLE001 - the task's own code, which may look at the values that it draws
             return None
 
-    def _reads_at(self, /, **size: int) -> set[Steps] | None:
-        """The attributes, and their fields, that a call reads. None if it can't run on the meta device."""
-        reads: set[Steps] = set()
+    def _on_meta(self, size: Size) -> tuple[Any, Any]:
         dtype, inputs = self.verified.dtype, self.example(**size)
         casts = {id(x): x.to(dtype) if dtype and x.is_floating_point() else x.detach() for x in tensors_in(inputs)}
         model = self.with_weights([follow(self.model, steps).to(META) for steps in self.steps])
+        return model, copy.deepcopy(inputs, casts)
+
+    def _operations(self, changes: tuple[tuple[Steps, Any], ...]) -> list[str] | None:
+        """What it does at the listed sizes, with these attributes changed. None if it can't run on the meta device."""
+        recorder = _Operations()
+        try:
+            for size in [size for size, _ in self.verified.listed] or [{}]:
+                model, inputs = self._on_meta(size)
+                for steps, value in changes:
+                    setattr(follow(model, steps[:-1]), steps[-1], value)
+                recorder.note([*model.parameters(), *model.buffers(), *tensors_in(inputs)])
+                with as_judged(META), META, recorder:
+                    recorder.note(flat(model(*inputs), "output"))
+        except Exception:  # noqa: BLE001 - the task's own code, on a device that it was not written for
+            return None
+        return recorder.lines
+
+    def _reads_at(self, /, **size: int) -> set[Steps] | None:
+        """The attributes, and their fields, that a call reads. None if it can't run on the meta device."""
+        reads: set[Steps] = set()
+        model, inputs = self._on_meta(size)
         parts = {steps_to(name): part for name, part in model.named_modules()}
         try:
             for path, part in parts.items():
                 part.__class__ = _spy_on(type(part), path, reads)
             with as_judged(META), META:
-                self.note_output(model(*copy.deepcopy(inputs, casts)))  # type: ignore[misc]
+                self.note_output(model(*inputs))
         except Exception:  # noqa: BLE001 - the task's own code, on a device that it was not written for
             return None
         # What it writes, it works out from the rest. But a number in place of None may be a default of the user's.
@@ -166,10 +187,14 @@ class Reference:
                 return f"its {name} is not tied to another weight, as the verified one is"
             if same_constants and f"{child}.{name}".lstrip(".") in self.constants and not _same_values(tensor, own):
                 return f"its {name} has other values than the verified one"
-        for steps in self.read_of(self.settings(module, child)):
-            if not alike(found := follow(module, steps[depth:]), wanted := follow(self.model, steps)):
-                told = f"is {_brief(found)}, where the verified one is {_brief(wanted)}"
-                return f"its {'.'.join(steps[depth:])} {'differs' if _brief(found) == _brief(wanted) else told}"
+        read = [(steps, follow(module, steps[depth:])) for steps in self.read_of(self.settings(module, child))]
+        changes = tuple((steps, x) for steps, x in read if not alike(x, follow(self.model, steps)))
+        # A layer's place in a cache and a rate of dropping are read, and may still change nothing.
+        mild = all(type(x) is float or (type(x) is int and steps[-1] == "layer_idx") for steps, x in changes)
+        if changes and not (mild and self.operations(()) and self.operations(changes) == self.operations(())):
+            (steps, found), wanted = changes[0], follow(self.model, changes[0][0])
+            told = f"is {_brief(found)}, where the verified one is {_brief(wanted)}"
+            return f"its {'.'.join(steps[depth:])} {'differs' if _brief(found) == _brief(wanted) else told}"
         return self.outdated
 
     def first_read(self, unlike: str, size: Size) -> str | None:
@@ -194,6 +219,26 @@ def _same_values(one: Tensor, other: Tensor) -> bool:
     roughness = max([torch.finfo(x.dtype).eps for x in (one, other) if x.is_floating_point() or x.is_complex()] or [0])
     wide = torch.promote_types(one.dtype, other.dtype)
     return not one.is_meta and torch.allclose(one.to("cpu", wide), other.to("cpu", wide), 4 * roughness, 0, True)
+
+
+class _Operations(TorchFunctionMode):
+    """Writes each call of PyTorch's down, with a number for each tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+        self._numbers: dict[int, tuple[int, Tensor]] = {}
+
+    def note(self, value: Any) -> None:
+        def spelt(x: Any) -> object:
+            return self._numbers.setdefault(id(x), (len(self._numbers), x))[:1] if isinstance(x, Tensor) else x
+
+        self.lines.append(repr({name: spelt(leaf) for name, leaf in flat(value, "").items()}))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.note([torch.overrides.resolve_name(func) or func.__name__, args, kwargs, result])
+        return result
 
 
 def _spy_on(kind: type[nn.Module], path: Steps, reads: set[Steps]) -> type[nn.Module]:
