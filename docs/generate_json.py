@@ -14,13 +14,14 @@ from kernelagent.agent.doctor import Diagnosis
 from kernelagent.export.writing import Exported
 from kernelagent.runs.batch.record import Manifest
 from kernelagent.runs.batch.result import BatchReplay, BatchResult
+from kernelagent.runs.batch.workload import Accelerated
 from kernelagent.runs.exchange import Reply, Request
 from kernelagent.runs.record import Bench, Header, Plan, SweepPoint
 from kernelagent.runs.result import Replay, Result
 from kernelagent.schema.verdict import Verdict
 
 PAGE = Path(__file__).with_name("json.md")
-PRINTED = (Verdict, Result, Replay, BatchResult, BatchReplay, Exported, BatchExported, Diagnosis)
+PRINTED = (Verdict, Result, Replay, BatchResult, BatchReplay, Accelerated, Exported, BatchExported, Diagnosis)
 STORED = (Header, Plan, Request, Reply, SweepPoint, Bench, Manifest)
 TEXT = """# JSON
 
@@ -29,6 +30,7 @@ Each record lists its plain fields first. Parentheses give a field's values, or 
 
 - `check` prints a Verdict for each candidate.
 - `optimize`, `batch`, `resume`, `demo`, `show` and `runs` print a Result or a BatchResult.
+- `accelerate` prints an Accelerated, and so do `resume`, `export`, `show` and `runs` for its runs.
 - `optimize --dry-run` prints a Result with `requests` and `preparation`.
 - `show RUN ID` prints a Plan with its `request`, `reply`, `code`, `verdict`, `recheck`, `trace` and `variants`.
 - `replay` prints a Replay, `export` an Exported, `doctor` a Diagnosis, and `report` a `path`.

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["KernelAgentError", "Result", "Verdict", "capture", "check", "hotspots", "optimize"]
+__all__ = ["KernelAgentError", "Result", "Verdict", "accelerate", "capture", "check", "hotspots", "optimize"]
 
 if TYPE_CHECKING:
-    from kernelagent.api import KernelAgentError, Result, Verdict, check, optimize
+    from kernelagent.api import KernelAgentError, Result, Verdict, accelerate, check, optimize
     from kernelagent.models.capture import capture
     from kernelagent.models.hotspots import hotspots
 else:

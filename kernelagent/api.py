@@ -17,19 +17,22 @@ from kernelagent.agent import optimize as optimizing
 from kernelagent.agent.observer import Observer
 from kernelagent.agent.options import read_options
 from kernelagent.errors import KernelAgentError
+from kernelagent.models.acceleration import accelerate as accelerating
 from kernelagent.runs import wording
 from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.batch.result import BatchResult, batch_result
+from kernelagent.runs.batch.workload import Accelerated
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.result import Result, result_of
 from kernelagent.schema.baselines import Level
 from kernelagent.schema.settings import Dtype, Mode, Precision
 from kernelagent.schema.verdict import Verdict
 
-__all__ = ["KernelAgentError", "Result", "Verdict", "check", "optimize"]
+__all__ = ["KernelAgentError", "Result", "Verdict", "accelerate", "check", "optimize"]
 
 File = str | PathLike[str]
 
+_OF_ONE_TASK = {"start_from", "weights", "weights_prefix", "inputs", "mode", "backward", "dtype", "samples"}
 _log = logging.getLogger("kernelagent")
 
 
@@ -91,15 +94,29 @@ def optimize(
     With `samples`, the result is a batch's, with `pass_at`.
     """
     _require_known(options, OptimizeOptions.__optional_keys__)
-    given: dict[str, object] = {**options}
-    for name in ("hint", "start_from"):
-        if given.get(name) and isinstance(given[name], str | PathLike):
-            given[name] = [given[name]]
+    given = _with_lists(options)
     if dry_run:
         return dry.dry_run(Path(task), read_options("best", **given | {"samples": None}), _Logged())
     if given.get("samples") is not None:
         return batch_result(optimizing.optimize_samples(Path(task), read_options("best", **given), _Logged()))
     return result_of(optimizing.optimize(Path(task), read_options("best", **given), _Logged()))
+
+
+def accelerate(
+    workload: File,
+    output: File | None = None,
+    *,
+    dry_run: bool = False,
+    force: bool = False,
+    **options: Unpack[OptimizeOptions],
+) -> Accelerated:
+    """Writes one export for the model in the workload file, which defines `get_model()` and `run(model)`.
+
+    The keywords are the options of `kernelagent accelerate`. `export` is None if no kernel helps.
+    """
+    _require_known(options, OptimizeOptions.__optional_keys__ - _OF_ONE_TASK)
+    terms = read_options("best", **_with_lists(options), dry_run=dry_run)
+    return accelerating.accelerate(Path(workload), Path(output) if output else None, terms, _Logged(), force=force)
 
 
 def check(task: File, candidate: File, **options: Unpack[CheckOptions]) -> Verdict:
@@ -109,6 +126,13 @@ def check(task: File, candidate: File, **options: Unpack[CheckOptions]) -> Verdi
     """
     _require_known(options, CheckOptions.__optional_keys__)
     return checking.check(Path(task), [Path(candidate)], read_options("both", **options), _Logged())[0]
+
+
+def _with_lists(options: Mapping[str, object]) -> dict[str, object]:
+    return {
+        name: [value] if name in ("hint", "start_from") and value and isinstance(value, str | PathLike) else value
+        for name, value in options.items()
+    }
 
 
 def _require_known(options: Mapping[str, object], known: frozenset[str]) -> None:
@@ -122,7 +146,7 @@ class _Logged(Observer):
 
     def started(self, stored: Run | Batch, tasks: int = 1) -> None:
         if isinstance(stored, Batch):
-            _log.info("Batch %s, of %d samples.", stored.folder, tasks)
+            _log.info("Batch %s, of %d searches.", stored.folder, tasks)
         else:
             _log.info(
                 "Run %s, on %s. Budget: %s.", stored.folder, stored.machine.name, wording.budget(stored.header.budget)

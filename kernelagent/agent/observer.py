@@ -4,6 +4,7 @@ from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.batch.result import TaskResult
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.schema.verdict import Verdict
+from kernelagent.schema.workload import Survey
 
 
 class Observer:
@@ -11,6 +12,9 @@ class Observer:
 
     def started(self, stored: Run | Batch, tasks: int = 1) -> None:
         """Its folder exists, and so many of its tasks are to be worked on. It is kept up to date from here on."""
+
+    def surveyed(self, survey: Survey) -> None:
+        """A workload's baseline and blocks are known."""
 
     def stage(self, text: str) -> None:
         """What is being waited for."""

@@ -16,6 +16,8 @@ from kernelagent.errors import MachineError
 
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, the start of its name under ./runs, or latest.")]
 Patterns = list[str] | None
+Export = Annotated[Path | None, Option("--output", "-o", metavar="FILE.py", help="Where a model's export goes.")]
+Force = Annotated[bool, Option("--force", help="Overwrite the file.")]
 
 app = Typer(
     help="Turns a PyTorch module into a faster one with LLM-written CUDA, and checks that it is right.",
@@ -71,6 +73,16 @@ def _command(module: Literal["running", "reading"], *groups: type) -> Callable[[
     return register
 
 
+@_command("running", o.Author, o.Steering, o.Budget, o.BatchBudget, o.Accuracy, o.Devices, o.RunDir)
+def accelerate(
+    workload: Annotated[Path, Argument(metavar="WORKLOAD.py", help="Defines get_model() and run(model).")],
+    output: Export = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the baseline, the blocks and the most to gain.")] = False,
+    force: Force = False,
+) -> None:
+    """Speed up a whole model, and write one export for it."""
+
+
 @_command(
     "running", o.Author, o.Steering, o.StartFrom, o.Budget, o.Samples, o.Judging, o.Tensors, o.OneDevice, o.RunDir
 )
@@ -105,8 +117,8 @@ def batch(
     """Optimize every task under the folders."""
 
 
-@_command("running", o.Author, o.Steering, o.StartFrom, o.Budget, o.BatchBudget, o.Tensors, o.StoredDevices)
-def resume(run: RunName) -> None:
+@_command("running", o.Author, o.Steering, o.StartFrom, o.Budget, o.BatchBudget, o.Tensors, o.StoredDevices, o.Workload)
+def resume(run: RunName, output: Export = None) -> None:
     """Go on with a run or a batch. Options left out stay as they were."""
 
 
@@ -119,7 +131,7 @@ def replay(
     """Judge the stored replies again, here; no LLM."""
 
 
-@_command("running", o.Tensors, o.StoredDevices)
+@_command("running", o.Tensors, o.StoredDevices, o.Workload)
 def export(
     run: RunName,
     output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="The file; for a batch, a folder.")],
@@ -128,7 +140,7 @@ def export(
         Option(help="module: a drop-in for Model. wheel: that, built, for -o DIR/NAME. plain: the bare candidate."),
     ] = "module",
     attempt: Annotated[str | None, Option(metavar="ID", help="Another attempt than the best.")] = None,
-    force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,
+    force: Force = False,
 ) -> None:
     """Write the best solution as one file; for a batch, one for each task."""
 

@@ -49,7 +49,9 @@ class StartFrom:
 
 
 class Budget:
-    attempts: Annotated[Count, Option(metavar="N", help="Replies for the run, or each task; 10 in a new one.")] = None
+    attempts: Annotated[Count, Option(metavar="N", help="Replies: 10 for a new run or each task, 24 for a model.")] = (
+        None
+    )
     variants: Annotated[Count, Option(metavar="N", help="Tuned variants, likewise; 16 in a new one, or 0.")] = None
     max_cost: Annotated[Amount, Option(metavar="USD", help="Send no request once it has cost this in all.")] = None
     max_minutes: Annotated[Amount, Option(metavar="M", help="Stop once it has searched this long in all.")] = None
@@ -77,23 +79,26 @@ class Baseline:
     ] = None
 
 
-class Judging(Baseline):
+class Accuracy(Baseline):
     precision: Annotated[
         Literal["strict", "reduced"],
         Option(help="strict: as accurate as the reference. reduced: TF32, fp16 and bf16 arithmetic is allowed inside."),
     ] = "strict"
+    frozen_weights: Annotated[
+        bool, Option("--frozen-weights", help="Allow packed or folded weights, which do not follow later changes.")
+    ] = False
+    timeout: Annotated[
+        Amount, Option(metavar="S", help="For one candidate's running, not its building or queueing.  [default: 60]")
+    ] = None
+
+
+class Judging(Accuracy):
     mode: Annotated[Literal["eval", "train"], Option(help="The module's mode in a forward pass.")] = "eval"
     backward: Annotated[
         bool, Option("--backward", help="Check and time a forward and a backward pass, in train mode.")
     ] = False
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None, Option(help="Cast the model and its floating inputs to it.")
-    ] = None
-    frozen_weights: Annotated[
-        bool, Option("--frozen-weights", help="Allow packed or folded weights, which do not follow later changes.")
-    ] = False
-    timeout: Annotated[
-        Amount, Option(metavar="S", help="For one candidate's running, not its building or queueing.  [default: 60]")
     ] = None
 
 
@@ -121,6 +126,12 @@ class Devices(OneDevice):
 
 class StoredDevices(Devices):
     device: Annotated[str, Option(metavar=_DEVICES, help="auto takes the kind of device that the run used.")] = "auto"
+
+
+class Workload:
+    workload: Annotated[
+        File, Option(metavar="FILE", help="For a run of accelerate that was begun on another machine: its workload.")
+    ] = None
 
 
 class RunDir:

@@ -6,12 +6,14 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from kernelagent.agent.options import Author, Target
-from kernelagent.cli.terminal import figures, views
+from kernelagent.cli.terminal import figures, views, workload_views
 from kernelagent.cli.terminal.screen import Part, Screen, print_json
 from kernelagent.errors import UsageError
 from kernelagent.runs.batch import wording as words
 from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.batch.result import batch_result, find_task
+from kernelagent.runs.batch.workload import Accelerated
+from kernelagent.runs.batch.workload_wording import headline
 from kernelagent.runs.catalog import find_run, read_stored, read_stored_runs, stored_result
 from kernelagent.runs.record import Run
 from kernelagent.runs.report.page import write_report
@@ -56,7 +58,9 @@ def _listed(stored: Run | Batch | UsageError) -> list[Part]:
     if isinstance(stored, Batch):
         tasks = batch_result(stored).tasks
         attempts = sum(len(task.attempts) for task in tasks)
-        return [stored.manifest.kind, str(attempts), f"a batch of {words.states(tasks)}{state}"]
+        whole = stored_result(stored)
+        best = headline(whole) if isinstance(whole, Accelerated) else f"a batch of {words.states(tasks)}"
+        return [stored.manifest.kind, str(attempts), best + state]
     best = figures.gist(stored.best.result) if stored.best and stored.best.result else "none correct"
     return [stored.machine.kind, str(len(stored.answered)), best + state]
 
@@ -72,6 +76,9 @@ def show(run: str, attempt: str | None, json: bool) -> int:
             views.attempt(screen, stored.attempt(attempt))
     elif json:
         print_json(stored_result(stored))
+    elif isinstance(whole := stored_result(stored), Accelerated):
+        views.describe(screen, stored)
+        workload_views.survey(screen, whole)
     else:
         views.describe(screen, stored)
         if isinstance(stored, Run):

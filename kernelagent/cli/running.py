@@ -14,19 +14,34 @@ from kernelagent.agent.doctor import diagnose
 from kernelagent.agent.dry_run import dry_run
 from kernelagent.agent.evaluators import evaluator_for
 from kernelagent.agent.options import Options, Target, read_options
-from kernelagent.cli.terminal import batch_views, views
+from kernelagent.cli.terminal import batch_views, views, workload_views
 from kernelagent.cli.terminal.progress import Progress
 from kernelagent.errors import MachineError, TaskError, UsageError
 from kernelagent.export import writing
+from kernelagent.models.acceleration import accelerate as accelerating
 from kernelagent.runs.batch.record import Batch
-from kernelagent.runs.batch.result import BatchResult, TaskResult
+from kernelagent.runs.batch.result import BatchResult, TaskResult, batch_result
+from kernelagent.runs.batch.store import is_batch, read_batch
+from kernelagent.runs.batch.workload import Accelerated, read_survey
 from kernelagent.runs.catalog import find_run, read_stored, stored_result
 from kernelagent.runs.record import Run
+from kernelagent.runs.result import Result
 from kernelagent.schema.verdict import Verdict
+from kernelagent.schema.workload import Survey
 from kernelagent.tasks.discovery import find_tasks
 from kernelagent.tasks.problems.reading import is_problem
 
 WAITING = 3
+
+
+def accelerate(workload: Path, output: Path | None, force: bool, json: bool, **given: Any) -> int:
+    options = _read(given)
+    with Progress(json=json) as progress:
+        result = accelerating.accelerate(workload, output, options, progress, force=force)
+    if result.run:
+        return _conclude_workload(result, options, progress)
+    progress.output(result)
+    return int(not options.dry_run)
 
 
 def optimize(task: Path, json: bool, **given: Any) -> int:
@@ -48,8 +63,12 @@ def batch(folders: list[Path], include: list[str] | None, exclude: list[str] | N
     return _conclude(stored, options, progress)
 
 
-def resume(run: str, json: bool, **given: Any) -> int:
+def resume(run: str, output: Path | None, workload: Path | None, json: bool, **given: Any) -> int:
     path, options = find_run(run), _read(given)
+    if whole := _of_a_workload(path, output or workload):
+        with Progress(json=json) as progress:
+            result = accelerating.resume(*whole, workload, output, options, progress)
+        return _conclude_workload(result, options, progress)
     with Progress(json=json) as progress:
         stored = optimizing.resume(path, options, progress)
     return _conclude(stored, options, progress)
@@ -99,7 +118,14 @@ def replay(run: str, best: bool, new_seeds: bool, json: bool, **given: Any) -> i
 def export(
     run: str, output: Path, format: writing.Format, attempt: str | None, force: bool, json: bool, **given: Any
 ) -> int:
-    stored, target = read_stored(find_run(run)), _read(given).target
+    stored, target, workload = read_stored(find_run(run)), _read(given).target, given["workload"]
+    if whole := _of_a_workload(stored.folder, workload):
+        if attempt is not None or format == "plain":
+            raise UsageError(f"That is for a single block. Export one of those under {stored.folder / 'tasks'}.")
+        with Progress(json=json) as progress:
+            result = accelerating.export(*whole, workload, output, target, progress, format=format, force=force)
+        _conclude_workload(result, _read(given), progress)
+        return int(not result.export)
     if isinstance(stored, Batch):
         if attempt is not None:
             raise UsageError(f"--attempt is for a single run. Export one of those under {stored.folder / 'tasks'}.")
@@ -146,13 +172,29 @@ def _read(given: dict[str, Any], baseline: str = "best") -> Options:
     return read_options(baseline, **given | {"replies": replies[0], "extra_body": body})
 
 
+def _of_a_workload(path: Path, needed_for: Path | None) -> tuple[Batch, Survey] | None:
+    if is_batch(path) and (survey := read_survey(batch := read_batch(path))):
+        return batch, survey
+    if needed_for:
+        raise UsageError(f"{path} was not begun by `accelerate`, so there is no use for {needed_for}.")
+    return None
+
+
+def _conclude_workload(result: Accelerated, options: Options, progress: Progress) -> int:
+    workload_views.summary(progress.screen, result, options.target, options.author)
+    progress.output(result)
+    failure = _own_failure(batch_result(read_batch(result.run)).tasks) if result.run else 0
+    return failure or (WAITING if result.stop == "waiting" else int(not result.export))
+
+
 def _conclude(stored: Run | Batch, options: Options, progress: Progress) -> int:
     """Prints how a search ended."""
     waiting = WAITING if stored.header.stop == "waiting" else 0
     views.summary(progress.screen, stored, options.target, options.author)
     progress.output(result := stored_result(stored))
-    if not isinstance(result, BatchResult):
+    if isinstance(result, Result):
         return waiting or int(not result.best)
+    assert isinstance(result, BatchResult)
     went_well = any(task.best or task.state == "qualified" for task in result.tasks)
     return _own_failure(result.tasks) or waiting or int(not went_well)
 

@@ -24,7 +24,8 @@ def facts_of(run: Run, here: Bench, verdict: Verdict) -> dict[str, str]:
         "tolerance": min(1.0, max(0.0, verdict.accuracy.allowed)) if verdict.accuracy else 0.0,
         "lacks": verdict.lacks,
         "replays": verdict.graph_ms is not None,
-        "keeps_inputs": known.keeps_inputs,
+        "written_inputs": known.written_inputs,
+        "written": known.written,
         "skipped": known.skipped_variants,
         "inputs": {value.name: value.dtype if value.shape is None else len(value.shape) for value in known.inputs},
         "outputs": [value.name for value in _tensors(known.outputs)],
@@ -44,8 +45,8 @@ def facts_of(run: Run, here: Bench, verdict: Verdict) -> dict[str, str]:
 
 
 def _tensors(outputs: list[Value]) -> list[Value]:
-    """The judge lists any other output under a name such as `output[1] (None)`."""
-    return [value for value in outputs if not value.name.endswith(")")]
+    """The judge lists any other output under a name such as `output[1] (None)`, and what a call writes to."""
+    return [value for value in outputs if value.name.startswith("output") and not value.name.endswith(")")]
 
 
 def _table(rows: Iterable[str]) -> str:

@@ -1,23 +1,23 @@
 """The libraries of a wheel. The export's check has asked for the same builds, so they come from the cache."""
 
-from kernelagent.errors import MachineError, UsageError
-from kernelagent.runs.record import Run
+from kernelagent.errors import MachineError
+from kernelagent.export.rendering import Checked
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.request import BuildRequest, Built
 from kernelagent.sandbox.harness.protocol import Assignment, Job, NeedsBuild
 from kernelagent.sandbox.isolation.confinement.policy import Policy
 from kernelagent.sandbox.isolation.processes.channel import ChannelClosed
 from kernelagent.sandbox.isolation.processes.warm import Warm
-from kernelagent.schema.preparation import Machine
 from kernelagent.schema.settings import cache_folder
 
 _PROBE_SECONDS = 300
 
 
-def built_libraries(run: Run, candidate: str, machine: Machine, *, confined: bool) -> dict[str, bytes]:
+def built_libraries(checked: Checked, *, confined: bool) -> dict[str, bytes]:
     """By the path at which the runtime looks for each."""
     from kernelagent.export.runtime.building import renamed, variant  # It imports torch, which takes seconds.
 
+    run, candidate, machine = checked.run, checked.attempt.code or "", checked.here.machine
     assignment = Assignment(job=Job(task=run.task, settings=run.settings, kind=machine.kind), source=candidate)
     folder = variant(candidate, tuple(map(int, machine.capability.split("."))) if machine.capability else ())
     libraries = {}
@@ -29,11 +29,6 @@ def built_libraries(run: Run, candidate: str, machine: Machine, *, confined: boo
             # A candidate may try flags that fail, and then others.
             if isinstance(built := builder.build(BuildRequest.from_call(**options), stock=True), Built):
                 libraries[f"{folder}/{built.module_name}.so"] = built.library.read_bytes()
-    if not libraries:
-        raise UsageError(
-            "This candidate builds nothing until it has a device or an input, so a wheel can't hold its library. "
-            "Export it with --format module, or choose another --attempt."
-        )
     return libraries
 
 

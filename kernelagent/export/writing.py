@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from kernelagent.errors import KernelAgentError, MachineError, TaskError, UsageError
 from kernelagent.export.header import cautions, limits
 from kernelagent.export.libraries import built_libraries
-from kernelagent.export.rendering import render_module
+from kernelagent.export.rendering import Checked, render
 from kernelagent.export.wheel import build_wheel, wheel_path
 from kernelagent.prompts.reply import read_reply
 from kernelagent.runs import wording
@@ -55,21 +55,17 @@ def export(
     chosen, code, recorded = _choose(run, attempt)
     require_vacant(output, format, force)
     with open_evaluator() as evaluator:
-        here = _bench(run, evaluator)
-        judge = functools.partial(evaluator.evaluate, run.task, seed=new_seed())
-        is_plain = format == "plain"
-        verdict = bare = _require_ok(judge(code, stock=is_plain, quick=not is_plain, every_size=True), chosen, "plain")
-        source, warnings = code, cautions(run, recorded)
-        if not is_plain:
-            source = render_module(run, chosen, here, bare)
-            verdict, gaps = _check_module(functools.partial(judge, stock=True), source, bare)
-            _require_ok(verdict, chosen, format)
-            warnings += limits(bare.lacks) + gaps
+        checked, verdict, warnings = check(run, evaluator, attempt, format)
+    here, source = checked.here, code if format == "plain" else render([checked])
     content = source.encode()
     if format == "wheel":
-        content = build_wheel(output.name, source, built_libraries(run, code, here.machine, confined=confined))
-        output = wheel_path(output)
-    _write(output, content, force)
+        if not (libraries := built_libraries(checked, confined=confined)) and "load_inline" in code:
+            raise UsageError(
+                "This candidate builds nothing until it has a device or an input, so a wheel can't hold its library. "
+                "Export it with --format module, or choose another --attempt."
+            )
+        content, output = build_wheel(output.name, source, libraries), wheel_path(output)
+    write(output, content, force)
     if verdict.timing and verdict.timing.low <= 1 and recorded.timing and recorded.timing.low > 1:
         warnings.append(f"In its check the export was no faster than PyTorch: {wording.speedup(verdict.timing)}.")
     if runtime := newer_runtime():
@@ -80,6 +76,20 @@ def export(
         warnings.append(f"The run was measured on {run.machine.name}, and the export checked on {here.machine.name}.")
     verdict = verdict.model_copy(update={"candidate": str(output)})
     return Exported(path=output, attempt=chosen.id, format=format, verdict=verdict, warnings=warnings)
+
+
+def check(
+    run: Run, evaluator: Evaluator, attempt: str | None = None, format: Format = "module"
+) -> tuple[Checked, Verdict, list[str]]:
+    """Judges the bare candidate, and then its export. Also gives the export's verdict, and warnings."""
+    (chosen, code, recorded), here, is_plain = _choose(run, attempt), _bench(run, evaluator), format == "plain"
+    judge = functools.partial(evaluator.evaluate, run.task, seed=new_seed())
+    bare = _require_ok(judge(code, stock=is_plain, quick=not is_plain, every_size=True), chosen, "plain")
+    checked, warnings = Checked(run, chosen, here, bare), cautions(run, recorded)
+    if is_plain:
+        return checked, bare, warnings
+    verdict, gaps = _check_module(functools.partial(judge, stock=True), render([checked]), bare)
+    return checked, _require_ok(verdict, chosen, format), warnings + limits(bare.lacks) + gaps
 
 
 def _choose(run: Run, id: str | None) -> tuple[Attempt, str, Verdict]:
@@ -158,7 +168,7 @@ def _require_vacant(output: Path, force: bool) -> None:
             raise UsageError(f"Cannot write {output}: {folder} is not a writable folder. Name another place.")
 
 
-def _write(output: Path, content: bytes, force: bool) -> None:
+def write(output: Path, content: bytes, force: bool) -> None:
     draft = output.with_name(f".export-{secrets.token_hex(4)}.draft")
     with _writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -24,19 +24,55 @@ class Call(NamedTuple):
         return [leaf for _, leaf in leaves(self, "") if isinstance(leaf, Tensor)]
 
 
-def calls_of(model: nn.Module, example_inputs: Any) -> list[Call]:
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    examples = example_inputs if isinstance(example_inputs, list) else [example_inputs]
-    if not examples:
-        raise UsageError(f"example_inputs is empty. {_FORMS}")
-    calls = [_call(example) for example in examples]
-    for call in calls:
-        try:
-            inspect.signature(model.forward).bind(*call.args, **call.kwargs)
-        except TypeError as error:
-            raise UsageError(f"An example does not fit {type(model).__name__}.forward: {error}. {_FORMS}") from None
-    return calls
+class Function(nn.Module):
+    """A plain function, as a module."""
+
+    @classmethod
+    def around(cls, model: Any) -> Any:
+        if not inspect.isfunction(model):
+            return model
+        module = cls()
+        vars(module)["forward"] = model
+        return module
+
+
+class Examples:
+    """Some calls of the model, or a function that makes its own."""
+
+    def __init__(self, model: nn.Module, example_inputs: Any) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+        self.model, self._function = model, example_inputs if callable(example_inputs) else None
+        examples = example_inputs if isinstance(example_inputs, list) else [example_inputs]
+        if not examples:
+            raise UsageError(f"example_inputs is empty. {_FORMS}")
+        self.calls = [] if self._function else [_call(example) for example in examples]
+        for call in self.calls:
+            try:
+                inspect.signature(model.forward).bind(*call.args, **call.kwargs)
+            except TypeError as error:
+                raise UsageError(f"An example does not fit {type(model).__name__}.forward: {error}. {_FORMS}") from None
+        tensors = [*model.parameters(), *model.buffers(), *(tensor for call in self.calls for tensor in call.tensors)]
+        self.gpus = sorted({tensor.device for tensor in tensors if tensor.is_cuda}, key=str)
+
+    def run(self) -> None:
+        if self._function:
+            self._function(self.model)
+        for call in self.calls:
+            self.model(*call.args, **call.kwargs)
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Eager and in eval mode, so that hooks run and no statistic moves. Modes and random state are put back."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.random.fork_rng(self.gpus))
+            if self._function or "torch._dynamo" in sys.modules:  # Else nothing is compiled, and the import is slow.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for module in self.model.modules():
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+            yield
 
 
 def _call(example: Any) -> Call:
@@ -47,22 +83,3 @@ def _call(example: Any) -> Call:
     if isinstance(example, Tensor):
         return Call((example,), {})
     raise UsageError(f"An example is a {type(example).__name__}. {_FORMS}")
-
-
-def gpus_of(model: nn.Module, calls: list[Call]) -> list[torch.device]:
-    tensors = [*model.parameters(), *model.buffers(), *(tensor for call in calls for tensor in call.tensors)]
-    return sorted({tensor.device for tensor in tensors if tensor.is_cuda}, key=str)
-
-
-@contextmanager
-def undisturbed(model: nn.Module, calls: list[Call]) -> Iterator[None]:
-    """Eager and in eval mode, so that hooks run and no statistic moves. Modes and random state are put back."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.random.fork_rng(gpus_of(model, calls)))
-        if "torch._dynamo" in sys.modules:  # Else nothing is compiled, and importing it takes seconds.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
-        yield

@@ -5,21 +5,21 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from kernelagent.models.examples import Call
+from kernelagent.models.examples import Examples
 
 _log = logging.getLogger("kernelagent")
 
 
-def warn_of_bypassed(model: nn.Module, calls: list[Call], watched: Iterable[nn.Module]) -> None:
-    """`watched` ran on these calls, with hooks."""
+def warn_of_bypassed(examples: Examples, watched: Iterable[nn.Module]) -> None:
+    """`watched` ran on the examples, with hooks."""
+    model = examples.model
     layers = [module for module in model.modules() if isinstance(module, nn.TransformerEncoderLayer)]
     inner = {each for layer in layers for child in layer.children() for each in child.modules()}.intersection(watched)
     if not inner:
         return
     # A layer looks only for hooks on its own modules, and so not for this one.
     with nn.modules.module.register_module_forward_pre_hook(lambda module, _: inner.discard(module)):
-        for call in calls:
-            model(*call.args, **call.kwargs)
+        examples.run()
     if paths := [path for path, module in model.named_modules() if module in inner]:
         _log.warning(
             "In real inference %s never runs, so patching it would change nothing: TransformerEncoderLayer takes "

@@ -11,6 +11,7 @@ from kernelagent.errors import MachineError, UsageError
 from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.batch.result import BatchResult, batch_result
 from kernelagent.runs.batch.store import BATCH, is_batch, read_batch
+from kernelagent.runs.batch.workload import Accelerated, accelerated, read_survey
 from kernelagent.runs.record import Run
 from kernelagent.runs.result import Result, result_of
 from kernelagent.runs.store import RUN, read_run
@@ -61,9 +62,11 @@ def read_stored(path: Path) -> Run | Batch:
     return read_batch(path) if is_batch(path) else read_run(path)
 
 
-def stored_result(stored: Run | Batch) -> Result | BatchResult:
+def stored_result(stored: Run | Batch) -> Result | BatchResult | Accelerated:
     """What `--json` prints for it."""
-    return batch_result(stored) if isinstance(stored, Batch) else result_of(stored)
+    if isinstance(stored, Run):
+        return result_of(stored)
+    return accelerated(stored, survey) if (survey := read_survey(stored)) else batch_result(stored)
 
 
 def read_stored_runs() -> dict[Path, Run | Batch | UsageError]:

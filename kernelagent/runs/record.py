@@ -34,6 +34,8 @@ class Budget(BaseModel):
     """A reply under way at the limit is dropped; one that has arrived is still judged."""
     variants: int = Field(default=16, ge=0, le=10_000)
     """Settings of candidates' own constants to try. They cost no reply."""
+    at_once: bool = False
+    """The attempts that are left make one round, since a batch hands them out round by round."""
 
     def exceeds(self, other: "Budget") -> bool:
         """In any limit on the replies."""

@@ -82,7 +82,7 @@ def test_offline_the_later_rounds_follow_the_verdicts(lent):
     batch = answer_offline(lambda id: at_the_floor if id.startswith("triple") else NO_CODE)
     assert (allotted(batch), batch.manifest.stop) == ([1, 3], "waiting")
     lent.prepared.clear()
-    while batch.manifest.stop == "waiting":
+    for _ in range(2):
         batch = answer_offline(lambda id: NO_CODE)
     assert (answered(batch), batch.manifest.stop, "triple.py" in lent.prepared) == ([1, 5], "done", False)
 

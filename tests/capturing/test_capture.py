@@ -257,8 +257,7 @@ class KeyValueCache:
 
 X = torch.randn(2, 4)
 REFUSED = {
-    "extra is a KeyValueCache.*use_cache=False": {"x": X, "extra": KeyValueCache()},
-    "extra is None in one call and a 2-dimensional torch.float32 tensor": [(X, None), (X, X)],
+    "extra is a KeyValueCache.*plain tensors": {"x": X, "extra": KeyValueCache()},
     "x is a sparse": X.to_sparse(),
     "does not fit Anything.forward.*A list holds several": {"y": X},
     "example_inputs is empty": [],
@@ -313,3 +312,68 @@ def test_a_class_is_imported_only_where_the_sandbox_will_find_it(monkeypatch):
 def test_importing_kernelagent_imports_no_torch():
     program = "import sys, kernelagent; kernelagent.optimize; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_each_kind_of_call_gets_a_task(notebook):
+    images = torch.randn(2, 3, 4, 5)
+    calls = [(X, X), (X, X), (X, None), images, images.to(memory_format=torch.channels_last)]
+    kernelagent.capture(notebook.Anything(), "", calls, "task.py")
+    drawn = [runpy.run_path(f"task{end}.py")["get_inputs"]() for end in ("", "_2", "_3", "_4")]
+    assert [len(each) for each in drawn] == [2, 2, 1, 1] and drawn[0][1] is not None and drawn[1][1] is None
+    assert [each[0].is_contiguous() for each in drawn[2:]] == [True, False]
+
+
+def test_a_plain_function(notebook):
+    task = runpy.run_path(str(kernelagent.capture(notebook.squash, "", X)))
+    torch.testing.assert_close(task["Model"]()(X), notebook.squash(X))
+
+
+class Residual(nn.Module):
+    def __init__(self, inplanes, planes, downsample=None):
+        super().__init__()
+        self.conv, self.downsample = nn.Conv2d(inplanes, planes, 3, padding=1), downsample
+
+    def forward(self, x):
+        return self.conv(x) + (self.downsample(x) if self.downsample else x)
+
+
+class ResNet(nn.Module):
+    def __init__(self, block, layers, num_classes=1000):
+        super().__init__()
+        for number, depth in enumerate(layers):
+            first = block(4 << number, 8 << number, nn.Conv2d(4 << number, 8 << number, 1))
+            rest = [block(8 << number, 8 << number) for _ in range(1, depth)]
+            self.add_module(f"layer{number}", nn.Sequential(first, *rest))
+        self.fc = nn.Linear(32, num_classes)
+
+    def forward(self, x):
+        return self.fc(self.layer2(self.layer1(self.layer0(x))).mean((2, 3)))
+
+
+def test_a_whole_resnet():
+    model, x = ResNet(Residual, [2, 3, 1], num_classes=7), torch.randn(2, 4, 5, 5)
+    assert_rebuilds(captured(model, x), model, x)
+
+
+class Rows(nn.Module):
+    def __init__(self, rows):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(rows, 4), persistent=False)
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x, position):
+        self.own.keys[position] = self.linear(x)
+        return self.own.keys.sum(0)
+
+
+def test_a_cache_in_buffers_that_were_put_in_afterwards(evaluator):
+    model = Remembers()
+    model.own = Rows(9)
+    file = kernelagent.capture(model, "", lambda model: [model(X[:1], torch.tensor([row])) for row in range(9)])
+    assert evaluator.prepare(read_task(file)).written == ["own.keys"]
+    evaluator.release(read_task(file))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import kernelagent
-from kernelagent.models import hotspots
+from kernelagent.models import timeline
 
 
 class Work(nn.Module):
@@ -33,7 +33,7 @@ class Norm(Work):
 
 
 def test_shares_with_and_without_submodules(monkeypatch):
-    monkeypatch.setattr(hotspots, "time", SimpleNamespace(perf_counter=lambda: Work.now))
+    monkeypatch.setattr(timeline, "time", SimpleNamespace(perf_counter=lambda: Work.now))
     model = Work(10, Norm(5), Block(10, Norm(40), Block(30, Norm(5))))
     model.unused = nn.ReLU()
     block, norm = found = kernelagent.hotspots(model, [torch.ones(1), {"x": torch.ones(2)}])

@@ -58,5 +58,3 @@ def test_attention_is_captured_with_its_config_and_the_functions_that_it_calls(e
     names = {each.name.rpartition(".")[2] for each in sources}
     assert names >= {"LlamaAttention", "apply_rotary_pos_emb", "rotate_half", "sdpa_attention_forward"}, names
     assert "eager_attention_forward" not in names
-    with pytest.raises(kernelagent.KernelAgentError, match="use_cache=False"):
-        kernelagent.capture(model, "model.layers.1", {"input_ids": examples[0], "use_cache": True})

@@ -128,12 +128,14 @@ get_inputs = lambda: [torch.randn(4)]
     values = [
         Value(name=x, dtype="float32", shape=[4], strides=[1]) for x in ("inputs[0]", "output[0][0]['a']", "output[1]")
     ]
-    preparation = PREPARATION.model_copy(update={"inputs": values[:1], "outputs": values[1:]})
+    preparation = PREPARATION.model_copy(
+        update={"inputs": values[:1], "outputs": values[1:], "written_inputs": ["inputs[0]"]}
+    )
     fast = imported(rendered(code, task=Task(filename="t.py", source=source), preparation=preparation))
     model, x = fast.ModelNew().eval(), torch.ones(4)
     model.raise_on_fallback = True
     pair, same = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
     assert (x.tolist(), pair.low["a"].tolist(), pair.high, same.tolist()) == ([2] * 4, [3] * 4, None, [2] * 4)
     torch.library.opcheck(
-        getattr(torch.ops.kernelagent, fast.VERIFIED.operator).default, ([x], [], [], [], 0, "", True)
+        getattr(torch.ops.kernelagent, fast.VERIFIED.operator).default, ([], [], [x], [], 0, "", True)
     )

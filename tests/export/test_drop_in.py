@@ -168,7 +168,9 @@ def test_running_statistics_are_the_references(updates):
     source += "get_inputs = lambda: [torch.randn(4, 16)]\n"
     body = "super().forward(x)" if updates else "torch.nn.functional.batch_norm(x, None, None, training=True)"
     code = f"import torch\nclass ModelNew(torch.nn.BatchNorm1d):\n    def forward(self, x): return {body}\n"
-    preparation = PREPARATION.model_copy(update={"inputs": PREPARATION.inputs[:1], "keeps_inputs": True})
+    preparation = PREPARATION.model_copy(
+        update={"inputs": PREPARATION.inputs[:1], "written": [*dict(nn.BatchNorm1d(1).named_buffers())]}
+    )
     fast = imported(rendered(code, task=Task(filename="t.py", source=source), preparation=preparation, mode="train"))
     model, plain = nn.Sequential(nn.BatchNorm1d(16)), nn.Sequential(nn.BatchNorm1d(16))
     fast.patch(model)

@@ -32,7 +32,7 @@ def next_round(run: Run, files: int | None = None) -> list[Plan]:
     total = total_attempts(run, files)
     left = min(total - len(run.answered), affordable(run))
     usual = 1 if total < 5 else 3 if left >= ROOMY else 2
-    width = min(left, usual if run.answered else opening(total))
+    width = left if run.header.budget.at_once else min(left, usual if run.answered else opening(total))
     plans: list[Plan] = []
     for move in itertools.islice(_moves(run, total, left, is_last=left == width), width):
         plan = Plan(

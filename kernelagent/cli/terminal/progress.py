@@ -10,16 +10,18 @@ from rich.live import Live
 from rich.spinner import Spinner
 
 from kernelagent.agent.observer import Observer
-from kernelagent.cli.terminal import batch_views, views
+from kernelagent.cli.terminal import batch_views, views, workload_views
 from kernelagent.cli.terminal.screen import Screen, print_json, status, text
 from kernelagent.errors import KernelAgentError
 from kernelagent.runs import wording
 from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.batch.result import TaskResult
+from kernelagent.runs.batch.workload import surveyed
 from kernelagent.runs.catalog import stored_result
 from kernelagent.runs.exchange import Usage
 from kernelagent.runs.record import Attempt, Run, total_usage
 from kernelagent.schema.verdict import Verdict
+from kernelagent.schema.workload import Survey
 
 
 class Progress(Observer):
@@ -72,6 +74,9 @@ class Progress(Observer):
             self.stage(f"{'Qualifying' if stored.manifest.dry_run else 'Working on'} {tasks} of the tasks")
         elif stored.answered:
             self.screen.facts({"Stored": f"{len(stored.answered)} of the attempts; {wording.spent(stored.usage)}"})
+
+    def surveyed(self, survey: Survey) -> None:
+        workload_views.survey(self.screen, surveyed(survey))
 
     def stage(self, text: str) -> None:
         if not (self._is_live or self._has_ended) and text != self._stage:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
-_STATIC, _DYNAMIC = ("StaticLayer", "StaticSlidingWindowLayer"), ("DynamicLayer", "DynamicSlidingWindowLayer")
+_STATIC = ("StaticLayer", "StaticSlidingWindowLayer")
+_DYNAMIC = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 
 def is_cache(value: Any) -> bool:

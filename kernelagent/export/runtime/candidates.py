@@ -140,7 +140,7 @@ class Pool:
     def _warm(self, instance: Instance | None, stream: Any, inputs: Any, size: object, layouts: Any) -> Instance:
         """A first call, which may build and allocate. It leaves the inputs and the running statistics as they are."""
         export, reference = self.export, self.export.reference
-        state = [self.weights[name] for name in reference.names[reference.first_state :]]
+        state, written = [self.weights[name] for name in export.verified.written], export.verified.written_inputs
         if stream is not None:
             torch.cuda.set_stream(stream)  # And so its device, for this thread.
             stream.query()  # A new thread has no CUDA context until its first call.
@@ -148,7 +148,8 @@ class Pool:
             before = [tensor.clone() for tensor in state]
 
             def tried(call: Any) -> tuple[Any, list[Tensor]]:
-                copies = {id(x): x if export.verified.keeps_inputs else x.clone() for x in tensors_in(inputs)}
+                copies = {id(x): x for x in tensors_in(inputs)}
+                copies |= {id(x): x.clone() for k, x in flat(inputs, "inputs").items() if k in written}
                 try:
                     return call(copy.deepcopy(inputs, copies)), [tensor.clone() for tensor in state]
                 finally:
@@ -184,12 +185,12 @@ def _is_copy(own: Any, weight: Tensor) -> bool:
 
 
 def _disagreement(found: Any, wanted: Any, tolerance: float) -> str:
-    """The judge saw neither running statistics, nor other values in buffers that a checkpoint holds."""
+    """The judge did not see the values in buffers that a checkpoint holds."""
     own, expected = flat(found[0], "output"), flat(wanted[0], "output")
     if not all(_is_near(own[k], x, max(10 * tolerance, 1e-2)) for k, x in expected.items() if isinstance(x, Tensor)):
         return "the candidate disagrees with it; it may rely on other weights than these"
     if not all(_is_near(got, x, tolerance, ties=False) for got, x in zip(found[1], wanted[1], strict=True)):
-        return "the candidate does not update the running statistics as it does"
+        return "the candidate does not write to the module's buffers as it does"
     return ""
 
 

@@ -29,7 +29,8 @@ class Verified(NamedTuple):
     tolerance: float
     lacks: list[str]  # Of a drop-in's properties: stream, capture, instances, weights, nan.
     replays: bool  # The candidate was seen to work in a CUDA graph.
-    keeps_inputs: bool
+    written_inputs: list[str]
+    written: list[str]  # The module's own tensors that a call writes to: a cache, running statistics.
     skipped: list[str]  # The task's SKIP_VARIANTS.
     inputs: dict[str, int | str]  # The rank of each tensor, and the type of anything else.
     outputs: list[str]  # The tensors.

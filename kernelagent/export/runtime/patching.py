@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 import warnings
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -160,7 +161,7 @@ class Patch:
         except Unverified as error:
             return None, str(error)
 
-    def _through_cache(self, inputs: Any, serve: Any) -> Any:
+    def _through_cache(self, inputs: Any, serve: Callable[[Any], tuple[Any, str | None]]) -> tuple[Any, str | None]:
         """Serves the call with this layer's tensors in place of the caller's cache, if the task takes one."""
         if (place := self.cache) is None:
             return serve(inputs)

@@ -44,8 +44,7 @@ class Reference:
             self.default_dtype = torch.get_default_dtype()  # The task may have set one.
         self.model = self.make(self.task.Model, torch.device("cpu"), cast=True)
         self.stored, loose = gather(self.model)
-        # Buffers come last in train mode, where the reference writes to them.
-        state = [name for name, _ in self.model.named_buffers(remove_duplicate=False) if self.model.training]
+        state = verified.written  # They come last.
         self.names = [name for name in self.stored | loose if name not in state] + state
         self.steps, self.first_state = [steps_to(name) for name in self.names], len(self.names) - len(state)
         # No checkpoint holds these, so a candidate may work them out for itself. An RNN lists its weights again.

@@ -41,7 +41,8 @@ class Export:
         self.files = Files(f"_{verified.operator}", helpers)
         self.reference = Reference(self.files, task, verified)
         self.nesting, own = nesting_of(self.reference.inputs, "inputs"), flat(self.reference.inputs, "inputs")
-        self.tensors = [name for name, rank in verified.inputs.items() if isinstance(rank, int)]
+        read = [x for x, rank in verified.inputs.items() if isinstance(rank, int) and x not in verified.written_inputs]
+        self.tensors, self.first_written = read + verified.written_inputs, len(read)
         # Where the task passes one tensor twice, as to self-attention, a candidate may read it only once.
         self.twins = [(a, b) for a in self.tensors for b in self.tensors if a < b and own.get(a, a) is own.get(b, b)]
         self.lock, self.instances, self.failure = threading.RLock(), 0, ""
@@ -55,10 +56,11 @@ class Export:
         return "EXPORT"
 
     def _register(self) -> None:
+        """`state` is what a call writes to: first among the inputs, and then in the module."""
         verified = self.verified
-        written = {"inputs": "(a!)" * (not verified.keeps_inputs), "state": "(b!)" * (verified.mode == "train")}
+        writes = bool(verified.written_inputs or verified.written)
         schema = (
-            f"(Tensor{written['inputs']}[] inputs, Tensor[] weights, Tensor{written['state']}[] state, SymInt[] size, "
+            f"(Tensor[] inputs, Tensor[] weights, Tensor{'(a!)' * writes}[] state, SymInt[] size, "
             f"SymInt loads, str unlike, bool strict) -> ({', '.join(['Tensor'] * len(verified.outputs))})"
         )
         # Inductor then leaves it out of its CUDA graphs, and still calls it.
@@ -66,7 +68,7 @@ class Export:
         torch.library.custom_op(
             f"kernelagent::{verified.operator}",
             self._operate,
-            mutates_args=[name for name, mark in written.items() if mark],
+            mutates_args=["state"] * writes,
             schema=schema,
             tags=[] if replays else [torch.Tag.cudagraph_unsafe],
         ).register_fake(self._fake)
@@ -78,8 +80,10 @@ class Export:
 
     def _operate(self, tensors: Any, weights: Any, state: Any, size: Any, loads: int, unlike: str, strict: bool) -> Any:
         layouts = layouts_at(self.verified, sized := dict(zip(self.verified.spans, size, strict=True)))
+        count = len(self.verified.written_inputs)
+        tensors, weights = [*tensors, *state[:count]], [*weights, *state[count:]]
         given = {name: layout.value for name, layout in layouts.items()} | dict(zip(self.tensors, tensors, strict=True))
-        inputs, weights = nested(self.nesting, given), [*weights, *state]
+        inputs = nested(self.nesting, given)
         if reason := self.reference.first_read(unlike, sized):  # The task's Model would be wrong too.
             raise Unverified(f"A compiled model can't take this call: {reason}. Unpatch that module.")
         try:
@@ -120,7 +124,8 @@ class Export:
             return None, "it is traced, and its output can't be foreseen"
         first, numbers = reference.first_state, [size[keyword] for keyword in verified.spans]
         operator = getattr(torch.ops.kernelagent, verified.operator).default
-        outputs = operator(tensors, weights[:first], weights[first:], numbers, loads, unlike, strict)
+        read, state = tensors[: self.first_written], tensors[self.first_written :] + weights[first:]
+        outputs = operator(read, weights[:first], state, numbers, loads, unlike, strict)
         outputs = [outputs] if len(verified.outputs) == 1 else outputs
         leaves = {**reference.output_constants, **{name: outputs[i] for i, name in enumerate(verified.outputs)}}
         return nested(reference.output, leaves), None

@@ -87,7 +87,7 @@ class Manifest(Terms):
         if not self.shares_replies:
             return budget
         variants = math.ceil(budget.variants * min(1, entry.attempts * len(self.tasks) / budget.attempts))
-        return budget.model_copy(update={"attempts": max(1, entry.attempts), "variants": variants})
+        return budget.model_copy(update={"attempts": max(1, entry.attempts), "variants": variants, "at_once": True})
 
 
 class Batch(BaseModel):

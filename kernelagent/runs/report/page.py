@@ -8,10 +8,11 @@ from pydantic import BaseModel
 
 from kernelagent.errors import UsageError
 from kernelagent.runs import figures, wording
-from kernelagent.runs.batch import table
+from kernelagent.runs.batch import table, workload_wording
 from kernelagent.runs.batch import wording as batch_wording
 from kernelagent.runs.batch.record import Batch
 from kernelagent.runs.batch.result import batch_result, models_in
+from kernelagent.runs.batch.workload import accelerated, read_survey
 from kernelagent.runs.folder import Folder
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.report import chart, curves, tables
@@ -54,7 +55,7 @@ def render_report(run: Run) -> str:
 
 
 def _render_batch(batch: Batch) -> str:
-    result = batch_result(batch)
+    result, survey = batch_result(batch), read_survey(batch)
     return _template("batch.html.jinja").render(
         name=batch.folder.absolute().name,
         manifest=batch.manifest,
@@ -64,6 +65,8 @@ def _render_batch(batch: Batch) -> str:
         curves=curves.curves_of(read_run(task.run) for task in result.tasks if task.run),
         plot=curves,
         words=batch_wording,
+        whole=survey and accelerated(batch, survey),
+        told=workload_wording,
     )
 
 

@@ -20,6 +20,7 @@ _GPU_DEVICES = ["nvidia*", "dxg"]
 
 def rules(policy: Policy, scratch: Path) -> Iterator[tuple[Path, int]]:
     yield from ((path, READ) for path in (*_system(), *_proc(policy), *policy.read))
+    yield from ((path, LIST) for path in policy.listed)
     yield from _python(policy.packages)
     writable = [scratch, *policy.write, *_matches("/dev", _DEVICES)]
     if policy.gpu:

@@ -25,6 +25,8 @@ class Limits(BaseModel):
 class Policy(BaseModel):
     read: list[Path] = []
     """Beside the system and the Python installation."""
+    listed: list[Path] = []
+    """Folders whose entries it may list, and not read."""
     write: list[Path] = []
     """Beside its own scratch folder."""
     packages: list[str] = []

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from kernelagent.models.rounding import rounded
+from kernelagent.models.capturing.rounding import rounded
 
 _UNIFORM_WIDTH = math.sqrt(12)
 """Of a uniform distribution whose spread is 1."""

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from kernelagent.errors import UsageError
-from kernelagent.models.likeness import Likeness, weights
-from kernelagent.models.recording import Seen
+from kernelagent.models.capturing.likeness import Likeness, weights
+from kernelagent.models.capturing.recording import Seen
 from kernelagent.sandbox.harness.values import leaves
 
 _NAME = "kernelagent_captured"
@@ -25,6 +25,12 @@ def build(source: str, device: torch.device) -> nn.Module:
     """The task's model. Memory that its constructor leaves unwritten is NaN."""
     with _loaded(source) as task, _MarkUnwritten():
         return _model(task, device)
+
+
+@contextmanager
+def model_of(source: str, device: torch.device) -> Iterator[nn.Module]:
+    with _loaded(source) as task:
+        yield _model(task, device)
 
 
 def verify(source: str, module: nn.Module, calls: list[tuple[dict[str, int], Seen]], device: torch.device) -> None:
@@ -109,17 +115,42 @@ def _require_same_module(built: nn.Module, module: nn.Module) -> None:
     built.load_state_dict(module.state_dict())
 
 
-def _require_same_output(built: nn.Module, module: nn.Module, seen: Seen) -> None:
+def alike(source: str, call: Seen, device: torch.device, modules: list[nn.Module]) -> list[nn.Module]:
+    """Those of the modules that the task stands for as well, as one layer's does for the others."""
+    found = []
+    with _loaded(source) as task:
+        built, wrap = _model(task, device), getattr(task, "StaticCacheLayer", getattr(task, "DynamicCacheLayer", None))
+        for module in modules:
+            built.load_state_dict(module.state_dict())
+            with suppress(UsageError):
+                _require_same_output(built, module, call._replace(result=None), wrap)
+                found.append(module)
+    return found
+
+
+def _require_same_output(built: nn.Module, module: nn.Module, seen: Seen, wrap: Any = None) -> None:
     """Buffers outside the `state_dict` are the task's own, so this also tries the arguments that only they show."""
-    call = seen.copy().call()
-    with torch.random.fork_rng([tensor.device for tensor in call.tensors if tensor.is_cuda][:1]):
-        wanted = dict(leaves(module.forward(*call.args, **call.kwargs), "output"))
-    got = dict(leaves(built.forward(*seen.copy().arguments.values()), "output"))
+    wanted, given = seen.result or _output_of(module, seen.copy(), wrap, built), seen.copy()
+    output = built.forward(*given.arguments.values())
+    got = dict(leaves((output, given.arguments[seen.cache]) if seen.has_static_cache else output, "output"))
     for name, value in wanted.items():
         if not isinstance(value, Tensor | int | float | str | None):
             raise UsageError(f"Its {name} is a {type(value).__name__}. Capture a submodule that returns tensors.")
         if not _close(got.get(name), value):
             raise UsageError(f"Built anew and given the same weights, its {name} differs. {_ADVICE}")
+
+
+def _output_of(module: nn.Module, seen: Seen, wrap: Any, built: nn.Module) -> dict[str, Any]:
+    """The buffers that the call writes to, such as a cache, are put back, and `built` is given the same."""
+    layer = wrap(seen.arguments[seen.cache]) if seen.cache else None
+    call = seen._replace(arguments=seen.arguments | ({seen.cache: layer} if layer else {})).call()
+    before = {name: (x.clone(), 0 if x.is_inference() else x._version) for name, x in module.named_buffers()}
+    with torch.random.fork_rng([tensor.device for tensor in call.tensors if tensor.is_cuda][:1]):
+        output = module.forward(*call.args, **call.kwargs)
+    for name, buffer in module.named_buffers():
+        if name in before and not buffer.is_inference() and buffer._version > before[name][1]:
+            built.get_buffer(name).copy_(buffer.copy_(before[name][0]))
+    return dict(leaves((output, layer.tensors) if layer else output, "output"))
 
 
 def _close(got: Any, wanted: Any) -> bool:
@@ -160,7 +191,7 @@ def _try_drawn(built: nn.Module, drawn: list[Any]) -> None:
 def _warn_of_zeros(calls: list[Seen]) -> None:
     for name, leaf in calls[0].leaves.items():
         whole = isinstance(leaf, Tensor) and not (leaf.is_floating_point() or leaf.dtype == torch.bool)
-        if whole and not any(seen.leaves[name].any() for seen in calls):
+        if whole and name != f"{calls[0].cache}['length']" and not any(seen.leaves[name].any() for seen in calls):
             _log.warning("%s was all zeros, and is timed so. If it can be more, edit get_inputs.", name)
 
 

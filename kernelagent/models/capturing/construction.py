@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from kernelagent.errors import UsageError
-from kernelagent.models.guesses import Guesses
-from kernelagent.models.likeness import Likeness, weights
+from kernelagent.models.capturing.guesses import Guesses
+from kernelagent.models.capturing.likeness import Likeness, weights
 
 _MAX_BUILDS = 3000
 _MAX_SECONDS = 60
@@ -30,14 +30,20 @@ class Arguments(NamedTuple):
     keywords: dict[str, Any]
 
 
-def recover(module: nn.Module, parents: list[nn.Module], given: dict[str, Any]) -> Arguments:
-    """`given` are the arguments that the user knows, by name."""
+def recover(module: nn.Module, parents: list[nn.Module]) -> Arguments:
+    return recover_with_attached(module, parents, {}, may_attach=False)[0]
+
+
+def recover_with_attached(
+    module: nn.Module, parents: list[nn.Module], given: dict[str, Any], *, may_attach: bool = True
+) -> tuple[Arguments, list[str]]:
+    """Also the submodules that were put in afterwards, as a cache may be. `given` are the arguments that are known."""
     if not given and (contents := _contents(module)) is not None:
-        return Arguments(contents, {})
-    search = _Search(module, parents, given)
+        return Arguments(contents, {}), []
+    search = _Search(module, parents, given, may_attach)
     choice, fault = search.run()
     if fault is None:
-        return search.arguments(choice)
+        return search.arguments(choice), search.attached
     names = ", ".join(f'"{name}": ...' for name in search.parameters if name not in given)
     advice = f"Pass them as init={{{names}}}" if names else "Check `init`"
     raise UsageError(
@@ -84,8 +90,9 @@ def _undecorated(init: Any) -> Any:
 
 
 class _Search:
-    def __init__(self, module: nn.Module, parents: list[nn.Module], given: dict[str, Any]) -> None:
-        self._module, self._likeness = module, Likeness(module)
+    def __init__(self, module: nn.Module, parents: list[nn.Module], given: dict[str, Any], may_attach: bool) -> None:
+        self._module, self._likeness, self._may_attach = module, Likeness(module), may_attach
+        self.attached: list[str] = []
         self.parameters = _parameters(type(module))
         self.parameters |= {
             name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
@@ -111,6 +118,8 @@ class _Search:
                 if waiting[0][0] < score or time.monotonic() > deadline:
                     break
             else:
+                if self._may_attach and score < math.inf and self._lacks_only_submodules(choice):
+                    return choice, None
                 waiting.remove((score, sum(choice), choice))
                 heapq.heapify(waiting)
         best = min(self._faults, key=lambda choice: self._faults[choice][0])
@@ -129,6 +138,18 @@ class _Search:
             elif required or not _is_default(value, parameter.default):
                 found.keywords[parameter.name] = value
         return found
+
+    def _lacks_only_submodules(self, choice: Choice) -> bool:
+        built = self._build(self.arguments(choice))
+        own, self.attached = dict(built.named_modules(remove_duplicate=False)), []
+        for path, child in self._module.named_modules(remove_duplicate=False):
+            parent, _, name = path.rpartition(".")
+            if path not in own and parent in own and not name.isdigit():
+                self.attached.append(path)
+                setattr(own[parent], name, child)
+        if self._likeness.differences(built):
+            self.attached = []
+        return bool(self.attached)
 
     def _neighbours(self, choice: Choice) -> list[Choice]:
         changes = sorted((index, place) for place, each in enumerate(self._guesses) for index in range(len(each)))

@@ -7,17 +7,25 @@ from typing import Any
 
 from torch import nn
 
-from kernelagent.models.construction import Arguments
-from kernelagent.models.likeness import weights
-from kernelagent.models.recording import Seen
-from kernelagent.models.spelling import Speller, listed
+from kernelagent.models.capturing import caches
+from kernelagent.models.capturing.construction import Arguments, recover_with_attached
+from kernelagent.models.capturing.likeness import weights
+from kernelagent.models.capturing.recording import Seen
+from kernelagent.models.capturing.spelling import Speller, listed
+from kernelagent.models.examples import Function
 from kernelagent.sandbox.harness.values import leaves
 
 
 class ModelClass:
-    def __init__(self, module: nn.Module, arguments: Arguments, call: Seen, speller: Speller) -> None:
+    def __init__(
+        self, module: nn.Module, parents: list[nn.Module], given: dict[str, Any], call: Seen, speller: Speller
+    ) -> None:
+        """`given` are the constructor's arguments that the user knows."""
         self._module, self._call = module, call
-        self._base = speller.spell(type(module))
+        is_function = isinstance(module, Function)
+        self._base = speller.spell(nn.Module if is_function else type(module))
+        self._callee = speller.spell(module.forward) if is_function else "super().forward"
+        arguments, attached = (Arguments({}, {}), []) if is_function else recover_with_attached(module, parents, given)
         values = arguments.positional | arguments.keywords
         spelt = {name: speller.spell(value) for name, value in values.items()}
         # Modules are made in the constructor, where a candidate can make others.
@@ -25,13 +33,21 @@ class ModelClass:
         spelt |= {name: name for name in self._passed}
         items = [text if name in arguments.positional else f"{name}={text}" for name, text in spelt.items()]
         self._init = [listed("super().__init__(", items, ")")]
+        self._init += [f"{_attribute(path)} = {speller.spell(module.get_submodule(path))}" for path in attached]
+        if call.cache:
+            speller.define(caches.STATIC if call.has_static_cache else caches.DYNAMIC)
 
     def source(self) -> str:
         methods = [function("__init__", ["self", *self._passed], self._init)]
-        names, count = list(self._call.arguments), self._call.positional
-        if names[count:]:
-            handed = listed("return super().forward(", [*names[:count], *(f"{n}={n}" for n in names[count:])], ")")
-            methods.append(function("forward", ["self", *names], [handed]))
+        names, count, cache = list(self._call.arguments), self._call.positional, self._call.cache
+        handed = listed(f"{self._callee}(", [*names[:count], *(f"{n}={n}" for n in names[count:])], ")")
+        if self._call.has_static_cache:
+            body = [f"{cache} = StaticCacheLayer({cache})", f"return {handed}"]
+        elif cache:
+            body = [f"{cache} = DynamicCacheLayer({cache})", f"output = {handed}", f"return output, {cache}.tensors"]
+        else:
+            body = [f"return {handed}"] if names[count:] or isinstance(self._module, Function) else []
+        methods += [function("forward", ["self", *names], body)] if body else []
         return f"class Model({self._base}):\n" + textwrap.indent("\n\n".join(methods), "    ")
 
     def init_inputs(self) -> str:
@@ -45,6 +61,8 @@ class ModelClass:
             if name in floating and weight.isnan().any():
                 scale = float(wanted[name].float().square().mean().sqrt()) or 0.02
                 self._init.append(f"torch.nn.init.normal_({_attribute(name)}, std={scale:.2g})")
+        if any(x.dim() == 4 and not x.is_contiguous() for x in self._module.parameters()):
+            self._init.append("self.to(memory_format=torch.channels_last)")
         if all(dtypes.get(name) == dtype for name, dtype in floating.items()):
             return
         usual = Counter(floating.values()).most_common(1)[0][0]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kernelagent.models.dimensions import Dimensions
+from kernelagent.models.capturing.dimensions import Dimensions
 
 
 class Layout:

@@ -6,8 +6,8 @@ A kernel may skip what is masked, so the pattern decides its time. The judge che
 import torch
 from torch import Tensor
 
-from kernelagent.models.rounding import towards_zero
-from kernelagent.models.spelling import Speller
+from kernelagent.models.capturing.rounding import towards_zero
+from kernelagent.models.capturing.spelling import Speller
 
 _CAUSAL = '''def causal_mask(queries, keys, window=None):
     """True for the keys that a query does not see."""

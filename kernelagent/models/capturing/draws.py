@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernelagent.models.dimensions import Dimensions
-from kernelagent.models.layout import Layout
-from kernelagent.models.masks import spell_mask
-from kernelagent.models.rounding import towards_zero
-from kernelagent.models.scales import sample_of, spell_floats, spell_with_means, times
-from kernelagent.models.sentinels import Sentinel, among_floats, among_integers
-from kernelagent.models.spelling import Speller
+from kernelagent.models.capturing.dimensions import Dimensions
+from kernelagent.models.capturing.layout import Layout
+from kernelagent.models.capturing.masks import spell_mask
+from kernelagent.models.capturing.rounding import towards_zero
+from kernelagent.models.capturing.scales import sample_of, spell_floats, spell_with_means, times
+from kernelagent.models.capturing.sentinels import Sentinel, among_floats, among_integers
+from kernelagent.models.capturing.spelling import Speller
 
 _MOST_LABELS = 16
 

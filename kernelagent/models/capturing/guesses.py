@@ -8,9 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernelagent.models.likeness import attributes, weights
+from kernelagent.models.capturing.likeness import attributes, weights
 
-_KINDS = {"bool": bool, "int": int, "float": float, "str": str}
+_KINDS = {
+    "bool": bool,
+    "int": int,
+    "float": float,
+    "str": str,
+    "list": tuple,
+    "List": tuple,
+    "type": type,
+    "Type": type,
+}
 _SCALARS = (type(None), int, float, str)
 _MAX_EACH = 24
 
@@ -45,6 +54,10 @@ class Guesses:
         sizes, inner = self._sizes(), list(self._module.modules())[1:]
         ratios = [large / small for large in sizes for small in sizes if large > small > 1]
         names = [type(module).__name__.lower() for module in inner]  # As in activation="relu".
+        # A network of stages is made from the class of its blocks, and from how many each stage has.
+        stages = [each for each in self._module.children() if isinstance(each, nn.Sequential | nn.ModuleList)]
+        stages = [each for each in stages if len(each) and len(set(map(type, each))) == 1]
+        blocks, depths = [each[0] for each in stages], [[len(each) for each in stages]] * bool(stages)
         pools: dict[type, list[Any]] = {
             int: _distinct([*sizes, *(int(ratio) for ratio in ratios if ratio.is_integer()), 1, 0]),
             # Empty ones first, or whatever a parent holds would pass for a config that is not needed, and be published.
@@ -52,9 +65,9 @@ class Guesses:
             nn.Module: list(self._module.children()),
             float: [*(value for value in self._values if type(value) is float), *ratios, 1.0, 0.0],
             bool: [True, False],
-            tuple: [value for value in self._values if isinstance(value, tuple | list) and not _holds_tensors(value)],
+            tuple: [*(x for x in self._values if isinstance(x, tuple | list) and not _holds_tensors(x)), *depths],
             str: [*(value for value in self._values if type(value) is str), *names],
-            type: [*filter(inspect.isroutine, self._values), *map(type, inner)],
+            type: [*filter(inspect.isroutine, self._values), *map(type, [*blocks, *inner])],
         }
         kinds = [kind] if kind in pools else list(pools)
         found = [value for each in kinds for value in _distinct(pools[each])[:_MAX_EACH]]
@@ -81,7 +94,7 @@ def _kind(parameter: inspect.Parameter) -> type | None:
     annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
     if re.search("config|cfg|^args$|params$", f"{parameter.name}", re.IGNORECASE) or "Config" in annotation:
         return object
-    return _KINDS.get(annotation)
+    return _KINDS.get(annotation) or (type if re.fullmatch("block(_?(class|cls|fn|type))?", parameter.name) else None)
 
 
 def _is_config(value: Any) -> bool:

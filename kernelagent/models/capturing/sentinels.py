@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kernelagent.models.likeness import attributes
-from kernelagent.models.rounding import is_round, rounded
+from kernelagent.models.capturing.likeness import attributes
+from kernelagent.models.capturing.rounding import is_round, rounded
 
 _MASKED = -9e3
 """-10,000 is the mildest in use, and bfloat16 rounds it to -9,984."""

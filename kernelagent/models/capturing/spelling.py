@@ -5,8 +5,10 @@ import enum
 import functools
 import inspect
 import json
+import keyword
 import logging
 import math
+import re
 import textwrap
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -19,9 +21,9 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from kernelagent.errors import UsageError
-from kernelagent.models.construction import recover
-from kernelagent.models.likeness import config_settings
-from kernelagent.models.namespace import Namespace
+from kernelagent.models.capturing.construction import recover
+from kernelagent.models.capturing.likeness import config_settings
+from kernelagent.models.capturing.namespace import Namespace
 
 _WIDTH = 100
 _WITH_ATTRIBUTES = """def with_attributes(cls, /, **attributes):
@@ -46,6 +48,10 @@ def listed(opening: str, items: Iterable[str], closing: str) -> str:
     return f"{opening}\n{textwrap.indent(''.join(f'{item},{chr(10)}' for item in items), '    ')}{closing}"
 
 
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
 class Speller:
     def __init__(self, folder: Path, parents: list[nn.Module]) -> None:
         """`parents` may hold the config that an inner module was made from."""
@@ -58,7 +64,7 @@ class Speller:
         if isinstance(value, Tensor | numpy.ndarray):
             raise UsageError("It is made from a tensor, and a task holds no values. Have its constructor make it.")
         if isinstance(value, nn.Module):
-            positional, keywords = recover(value, self._parents, {})
+            positional, keywords = recover(value, self._parents)
             return self.call(type(value), positional.values(), keywords)
         text = self._scalar(value) or self._container(value) or self.namespace.reference(value) or self._object(value)
         if text is None:
@@ -67,7 +73,9 @@ class Speller:
         return text
 
     def call(self, function: Any, positional: Iterable[Any], keywords: dict[str, Any]) -> str:
-        items = [*map(self.spell, positional), *(f"{key}={self.spell(value)}" for key, value in keywords.items())]
+        odd = {key: value for key, value in keywords.items() if not key.isidentifier() or keyword.iskeyword(key)}
+        items = [*map(self.spell, positional), *(f"{k}={self.spell(x)}" for k, x in keywords.items() if k not in odd)]
+        items += [f"**{self.spell(odd)}"] if odd else []
         return listed(f"{self.spell(function)}(", items, ")")
 
     def define(self, source: str) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelagent.errors import UsageError
-from kernelagent.models.recording import Seen
+from kernelagent.models.capturing.recording import Seen
 from kernelagent.sandbox.harness.buffer import exact_copy
 
 Writer = Callable[[Path], object]

@@ -46,7 +46,8 @@ class Dimensions:
         return [call for call in calls if call in chosen]
 
     def _suggest_names(self, columns: dict[str, list[Any]], examples: list[Call]) -> dict[Series, str]:
-        names: dict[Series, str] = {}
+        caches = (column for name, column in columns.items() if name.endswith("['keys']") and _is_cache(column[0]))
+        names = {tuple(keys.shape[2] for keys in column): "cached" for column in caches}
         for column in columns.values():
             if isinstance(column[0], Tensor):
                 shape = list(zip(*(tensor.shape for tensor in column), strict=True))
@@ -78,6 +79,10 @@ class Dimensions:
             if series == tuple(size + offset for size in base):
                 return f"{name} {'+' if offset > 0 else '-'} {abs(offset)}"
         return None
+
+
+def _is_cache(keys: Any) -> bool:
+    return isinstance(keys, Tensor) and keys.dim() == 4
 
 
 def _name(series: Series, index: int, rank: int, examples: list[Call]) -> str:

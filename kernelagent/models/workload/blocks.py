@@ -1,0 +1,156 @@
+"""Divides a model into blocks, writes a task for each kind of call to them, and estimates what each costs.
+
+A block is as large as it can be, since a custom operator hides its inside from the compiler.
+"""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import nn
+
+from kernelagent.errors import UsageError
+from kernelagent.models.capturing import verification
+from kernelagent.models.capturing.likeness import weights
+from kernelagent.models.capturing.recording import Recorder, Seen, kind_of, lineage
+from kernelagent.models.capturing.spelling import snake_case
+from kernelagent.models.capturing.task_text import TaskText, task_text
+from kernelagent.models.examples import Examples
+from kernelagent.models.timeline import Span, timeline
+from kernelagent.models.workload.settings import is_stack
+from kernelagent.sandbox.harness.protocol import Terms
+from kernelagent.sandbox.harness.step import Step
+from kernelagent.sandbox.harness.values import Inputs
+from kernelagent.sandbox.judge.timing.operators import Profiler
+
+LEAST_SHARE = 0.01
+"""Of the eager time. A smaller block is not captured."""
+
+
+@dataclass
+class Captured:
+    name: str
+    path: str
+    source: str
+    key: object
+    """Equal for the same kind of call to the same modules."""
+    spans: list[Span]
+    floor_ms: float
+    """Of all its calls."""
+
+
+class Finder:
+    def __init__(self, examples: Examples, entries: list[nn.Module], profiler: Profiler, scratch: Path) -> None:
+        self._examples, self._profiler, self._scratch = examples, profiler, scratch
+        self._paths = {module: path for path, module in examples.model.named_modules()}
+        self._first = [block for entry in entries for block in self._blocks_of(entry)]
+        self.notes: list[str] = []
+        self.total_ms = 0.0
+
+    def capture(self, known: list[Captured]) -> list[Captured]:
+        """Of the calls that are not among the `known`. A block that no task can stand for gives way to its parts."""
+        found: list[Captured] = []
+        modules = self._first
+        while modules:
+            self._examples.run()
+            self.total_ms, spans = timeline(self._examples, modules, _label)
+            groups: dict[object, list[Span]] = defaultdict(list)
+            for span in spans:
+                groups[_shape(span.module), span.label[0]].append(span)
+            keys = [each.key for each in found + known]
+            due = [each for key, each in groups.items() if key not in keys and self._matters(each)]
+            captured, modules = self._capture_groups(due)
+            found += captured
+        return found
+
+    def _matters(self, spans: list[Span]) -> bool:
+        return sum(span.ms for span in spans) >= LEAST_SHARE * self.total_ms
+
+    def _capture_groups(self, groups: list[list[Span]]) -> tuple[list[Captured], list[nn.Module]]:
+        """Also the modules to try next."""
+        found: list[Captured] = []
+        parts: dict[nn.Module, None] = {}
+        while groups:
+            with ExitStack() as stack:
+                firsts = {spans[0].module for spans in groups}
+                recorders = {first: stack.enter_context(Recorder(first, steps_apart=True)) for first in firsts}
+                self._examples.run()
+            unlike = []
+            for spans in groups:
+                first, members = spans[0].module, list(dict.fromkeys(span.module for span in spans))
+                try:
+                    found.append(self._captured(spans, recorders[first].kinds()[spans[0].label[0]]))
+                    unlike.append([span for span in spans if span.module not in {s.module for s in found[-1].spans}])
+                except UsageError as error:
+                    self.notes.append(f"{self._paths[first] or 'The model'} cannot be a task. {error}")
+                    parts |= {part: None for member in members for part in self._parts_of(member)}
+            groups = [spans for spans in unlike if spans and self._matters(spans)]
+        return found, list(parts)
+
+    def _captured(self, spans: list[Span], seen: list[Seen]) -> Captured:
+        first, *others = dict.fromkeys(span.module for span in spans)
+        path, name = self._paths[first], type(first).__name__
+        title = f"{name}, captured from {path or 'a model'}."
+        text = task_text(lineage(self._examples.model, path), seen, self._scratch / "block.py", title, [], {})
+        members = {first, *verification.alike(text.source, text.calls[0], text.device, others)}
+        spans = [span for span in spans if span.module in members]
+        key = _shape(first), spans[0].label[0]
+        return Captured(_name(name, seen[0]), path, text.source, key, spans, len(spans) * self._floor_ms(text))
+
+    def _floor_ms(self, text: TaskText) -> float:
+        with verification.model_of(text.source, text.device) as model:
+            calls = [Inputs.split(list(seen.arguments.values())) for seen in text.calls]
+            every = list(range(len(calls[0].tensors)))  # Any of them may be a cache.
+            step = Step(model, Terms(kind="cuda" if text.device.type == "cuda" else "cpu", mutable=every))
+            floors = [self._profiler.run(step, inputs, tf32=True).floor for inputs in calls]
+        return fmean(max(floor.memory_ms, floor.compute_ms) for floor in floors)
+
+    def _blocks_of(self, module: nn.Module) -> list[nn.Module]:
+        """What holds a stack of blocks is taken apart, unless it is itself one of several that are the same."""
+        is_repeated = sum(type(other) is type(module) and _shape(other) == _shape(module) for other in self._paths) > 1
+        is_whole = is_repeated or not any(map(is_stack, module.modules()))
+        return [module] if is_whole and not _is_list(module) else self._parts_of(module)
+
+    def _parts_of(self, module: nn.Module) -> list[nn.Module]:
+        return [block for child in module.children() for block in self._blocks_of(child)]
+
+
+def _label(module: nn.Module, args: Any, kwargs: Any) -> tuple[str, bool]:
+    return kind_of(module, args, kwargs, steps_apart=True), torch.compiler.is_compiling()
+
+
+def _shape(module: nn.Module) -> object:
+    return type(module), tuple((name, x.shape, x.dtype) for name, x in weights(module).items())
+
+
+def _is_list(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def _name(kind: str, seen: Seen) -> str:
+    first = seen.call().tensors[:1]
+    is_step = bool(first) and first[0].dim() == 3 and first[0].shape[1] == 1
+    return snake_case(kind) + ("_decode" if is_step else "_prefill" if seen.cache else "")
+
+
+def baseline_times(blocks: list[Captured], eager_ms: float, time_ms: float, busy_ms: float) -> list[float]:
+    """What each block takes in the baseline, where one run takes `time_ms` and keeps the device busy for `busy_ms`.
+
+    A compiler fuses across blocks, so inside its regions no clock can tell them apart. There, the device's time above
+    the floors is divided as eager's is.
+    """
+    eager = [sum(span.ms for span in block.spans) for block in blocks]
+    compiled = [index for index, block in enumerate(blocks) if block.spans[0].label[1]]
+    outside = sum(ms for index, ms in enumerate(eager) if index not in compiled)
+    floors = sum(blocks[index].floor_ms for index in compiled)
+    spare = max(0, min(busy_ms, time_ms - outside) - floors) / max(1e-9, eager_ms - outside - floors)
+    times = [
+        block.floor_ms + min(1, spare) * max(0, ms - block.floor_ms) if index in compiled else ms
+        for index, (block, ms) in enumerate(zip(blocks, eager, strict=True))
+    ]
+    scale = min(1, time_ms / max(1e-9, sum(times) if compiled else eager_ms))
+    return [scale * ms for ms in times]

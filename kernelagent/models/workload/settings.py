@@ -1,0 +1,55 @@
+"""PyTorch's own ways to run a workload. Each is the very lines that its user is told to write."""
+
+import re
+
+from torch import nn
+
+from kernelagent.schema.baselines import Level
+from kernelagent.schema.workload import Setting
+
+_CHANNELS_LAST = ["model.to(memory_format=torch.channels_last)", "torch.backends.cudnn.benchmark = True"]
+_STATIC = 'model.generation_config.cache_implementation = "static"'
+_RECOMPILES = "torch._dynamo.config.recompile_limit = 256"
+
+
+def settings_for(model: nn.Module, entries: list[str], level: Level, *, on_gpu: bool, generates: bool) -> list[Setting]:
+    """`entries` are the outermost modules that it calls. The first setting is the plain one."""
+    modes = (
+        [] if level == "eager" else ["default", *["reduce-overhead"] * on_gpu, *["max-autotune"] * (level == "best")]
+    )
+    plain = base = Setting(name="eager")
+    if generates:
+        base = Setting(name="static cache", lines=[_STATIC, "model.generation_config.disable_compile = True"])
+    elif any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        base = Setting(name="channels-last", lines=_CHANNELS_LAST)
+    compiled: dict[str, list[str]] = {}
+    for mode in modes:
+        name, argument = ("compile", "") if mode == "default" else (mode, f'mode="{mode}"')
+        if not (generates and on_gpu):
+            compiled[name] = [*base.lines, *(f"{_attribute(path)}.compile({argument})" for path in entries)]
+        elif argument:  # There transformers compiles the decode steps itself.
+            config = f"model.generation_config.compile_config = transformers.CompileConfig({argument})"
+            compiled[name] = ["import transformers", _STATIC, config]
+    if modes and not generates and (stacks := _stacks(model)):
+        # A model may make a slower call of its blocks while it is compiled, as by spelling out a causal mask.
+        loops = [f"for block in {_attribute(path)}: block.compile()" for path in stacks]
+        compiled["compile each block"] = [*base.lines, _RECOMPILES, *loops]
+    prefix = "" if base is plain else f"{base.name} + "
+    others = [Setting(name=prefix + name, lines=lines, uncompiled=base.name) for name, lines in compiled.items()]
+    return [plain, *[base] * (base is not plain), *others]
+
+
+def is_stack(module: nn.Module) -> bool:
+    """A container with several blocks of one class."""
+    kinds = [type(child) for child in module.children() if next(child.children(), None) is not None]
+    return isinstance(module, nn.ModuleList | nn.Sequential) and len(set(kinds)) < len(kinds)
+
+
+def _stacks(model: nn.Module) -> list[str]:
+    """The innermost, of those that a loop in Python goes through."""
+    paths = [path for path, module in model.named_modules() if isinstance(module, nn.ModuleList) and is_stack(module)]
+    return [path for path in paths if not any(other.startswith(f"{path}.") for other in paths)][:8]
+
+
+def _attribute(path: str) -> str:
+    return f'model.get_submodule("{path}")' if re.search(r"(^|\.)\d|[^\w.]", path) else f"model.{path}".rstrip(".")
