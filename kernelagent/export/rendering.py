@@ -13,6 +13,7 @@ from kernelagent.export.facts import facts_of
 from kernelagent.export.header import header_lines
 from kernelagent.export.inlining import Inliner
 from kernelagent.runs.record import Attempt, Bench, Run
+from kernelagent.sandbox.languages.triton import TRITON
 from kernelagent.schema.verdict import Verdict
 
 _ENTRY_POINTS = {
@@ -49,9 +50,15 @@ def render(parts: Sequence[Checked], usage: Sequence[str] = ()) -> str:
         parts=[_fields(part, inliner, f"_{number}" if usage else "") for number, part in enumerate(parts, 1)],
         usage="\n".join(usage).splitlines(),
         conditions=f"in {settings.mode} mode under torch.no_grad(){cast}",
-        device=parts[0].here.machine.kind,
+        compilers=" and ".join(sorted({_compilers(part) for part in parts})),
         runtime=inliner,
     )
+
+
+def _compilers(part: Checked) -> str:
+    if TRITON.is_in(part.attempt.code or ""):
+        return "Triton"
+    return "ninja and nvcc" if part.here.machine.kind == "cuda" else "ninja and a C++ compiler"
 
 
 def _fields(part: Checked, runtime: Inliner, suffix: str) -> dict[str, object]:

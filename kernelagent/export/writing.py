@@ -15,11 +15,13 @@ from kernelagent.export.header import cautions, limits
 from kernelagent.export.libraries import built_libraries
 from kernelagent.export.rendering import Checked, render
 from kernelagent.export.wheel import build_wheel, wheel_path
+from kernelagent.headers import standalone
 from kernelagent.prompts.reply import read_reply
 from kernelagent.runs import wording
 from kernelagent.runs.exchange import Reply
 from kernelagent.runs.record import Attempt, Bench, Run
 from kernelagent.sandbox.evaluator import Evaluator, new_seed
+from kernelagent.sandbox.languages.triton import TRITON
 from kernelagent.sandbox.toolchain import newer_runtime
 from kernelagent.schema.verdict import Verdict
 
@@ -59,7 +61,7 @@ def export(
     here, source = checked.here, code if format == "plain" else render([checked])
     content = source.encode()
     if format == "wheel":
-        if not (libraries := built_libraries(checked, confined=confined)) and "load_inline" in code:
+        if not ((libraries := built_libraries(checked, confined=confined)) or TRITON.is_in(code)):
             raise UsageError(
                 "This candidate builds nothing until it has a device or an input, so a wheel can't hold its library. "
                 "Export it with --format module, or choose another --attempt."
@@ -102,16 +104,18 @@ def _choose(run: Run, id: str | None) -> tuple[Attempt, str, Verdict]:
             f"Attempt {attempt.id} ({wording.state(attempt)}) is not a correct candidate, so it can't be exported. "
             f"To see which are: {wording.command('show', run.folder)}"
         )
-    if attempt.reply and not _came_from(attempt.code, attempt.reply):
+    if attempt.reply and not _came_from(attempt.code, attempt.reply, run.parent_code(attempt)):
         raise UsageError(
             f"The candidate.py of attempt {attempt.id} is not the code in its reply, so the run's verdict is not about "
             "it. Restore the file, or judge it with `kernelagent check`."
         )
-    return attempt, attempt.code, attempt.result
+    code = standalone(attempt.code)
+    return attempt.model_copy(update={"code": code}), code, attempt.result
 
 
-def _came_from(code: str, reply: Reply) -> bool:
-    return code.strip().splitlines() == (read_reply(reply.text, reply.cut_off).code or "no code").strip().splitlines()
+def _came_from(code: str, reply: Reply, parent: str | None) -> bool:
+    given = read_reply(reply.text, reply.cut_off, parent).code or "no code"
+    return code.strip().splitlines() == given.strip().splitlines()
 
 
 def _bench(run: Run, evaluator: Evaluator) -> Bench:

@@ -21,6 +21,8 @@ HOPPER = (files(__name__) / "hopper.cuh").read_text("utf-8").replace("    // WID
 
 def standalone(candidate: str) -> str:
     """The candidate with the header's text in place of its import, so that it runs without kernelagent."""
+    if __name__ not in candidate:
+        return candidate
     lines = candidate.encode().splitlines(keepends=True)
     imports = [node for node in ast.walk(ast.parse(candidate)) if isinstance(node, ast.ImportFrom)]
     for node in sorted(imports, key=lambda node: (node.lineno, node.col_offset), reverse=True):

@@ -44,6 +44,15 @@ def test_the_export_of_the_best_passes_the_judge_whatever_the_run_claims_of_the_
     assert list(Path("new").iterdir()) == [exported.path]
 
 
+def test_an_edit_that_imports_our_header_is_exported_whole_and_stands_alone(lend):
+    line = "from kernelagent.headers import HOPPER\n"
+    run = run_of((CANDIDATE, correct(1.5)), (line + CANDIDATE, correct(3)))
+    edit = f"<<<<<<< SEARCH\nimport torch\n=======\n{line}import torch\n>>>>>>> REPLACE"
+    run.attempts[1].parent, run.attempts[1].reply = "001", Reply(text=edit)
+    text = export(run, OUTPUT, open_evaluator=lend).path.read_text()
+    assert "namespace hopper" in text and "from kernelagent" not in text
+
+
 def test_another_attempt_plain_and_forced_warns_that_it_is_slower(lend):
     OUTPUT.write_text("old")
     run = run_of((CANDIDATE, correct(0.5)), ("faster", correct(3)))

@@ -1,8 +1,13 @@
 """Candidates in Triton. Without a GPU they are still compiled for one, in the real sandbox."""
 
+from contextlib import nullcontext
+from pathlib import Path
+
 import pytest
+from exporting import correct, run_of
 from trials import HEADER, LEAKY, assert_verdict, module
 
+from kernelagent.export.writing import export
 from kernelagent.sandbox.evaluator import new_seed
 
 pytest.importorskip("triton")
@@ -59,6 +64,15 @@ def test_a_kernel_is_compiled_in_the_worker_and_seen_to_be_launched(evaluator, t
     """No launch does anything here, so PyTorch gives the result."""
     verdict = verdict_on(evaluator, NO_DRIVER + top, f"{LAUNCH}\nreturn F.leaky_relu(x, 0.125)")
     assert_verdict(verdict, status, mentions)
+
+
+def test_it_is_exported_like_any_other(either):
+    on_a_gpu = either.machine.kind == "cuda"
+    forward = f"{LAUNCH}\nreturn {'y' if on_a_gpu else 'F.leaky_relu(x, 0.125)'}"
+    code = HEADER + NO_DRIVER * (not on_a_gpu) + KERNEL + module("ModelNew", forward)
+    run = run_of((code, correct()), task=LEAKY, machine=either.machine)
+    exported = export(run, Path("fast"), format="wheel", open_evaluator=lambda: nullcontext(either))
+    assert exported.verdict.drop_in and not [each for each in exported.warnings if "reference" in each]
 
 
 @pytest.mark.gpu

@@ -12,13 +12,16 @@ from kernelagent.models.examples import Call
 Series = tuple[int, ...]
 """A dimension's size in each call."""
 
-MAX_SIZES = 8
 _USUAL = {1: ["count"], 2: ["batch", "seq"], 3: ["batch", "seq", "width"], 4: ["batch", "channels", "height", "width"]}
 
 
 class Dimensions:
-    def __init__(self, columns: dict[str, list[Any]], examples: list[Call]) -> None:
-        """`columns` has each input's value in each call. The model's own `examples` suggest names."""
+    def __init__(self, columns: dict[str, list[Any]], examples: list[Call], most: int) -> None:
+        """`columns` has each input's value in each call. The model's own `examples` suggest names.
+
+        `most` sizes are listed, unless the ends of the ranges take more.
+        """
+        self._most = most
         self.keywords: dict[str, Series] = {}
         self._calls = len(next(iter(columns.values()), [None]))
         self._spelt: dict[Series, str] = {}
@@ -41,8 +44,8 @@ class Dimensions:
         """The calls for `SIZES`, smallest first: all, or else the ends of each range and an even spread."""
         calls = sorted(range(self._calls), key=lambda call: list(self.size(call).values()))
         ends = [series.index(end(series)) for series in self.keywords.values() for end in (min, max)]
-        spread = [calls[step * (len(calls) - 1) // (MAX_SIZES - 1)] for step in range(MAX_SIZES)]
-        chosen = list(dict.fromkeys([*ends, *spread]))[: max(MAX_SIZES, len(set(ends)))]
+        spread = [calls[step * (len(calls) - 1) // (self._most - 1)] for step in range(self._most)]
+        chosen = list(dict.fromkeys([*ends, *spread]))[: max(self._most, len(set(ends)))]
         return [call for call in calls if call in chosen]
 
     def _suggest_names(self, columns: dict[str, list[Any]], examples: list[Call]) -> dict[Series, str]:

@@ -27,7 +27,7 @@ class TaskText(NamedTuple):
 
 
 def task_text(
-    family: list[nn.Module], seen: list[Seen], task: Path, title: str, examples: list[Call], init: dict[str, Any]
+    family: list[nn.Module], seen: list[Seen], task: Path, title: str, examples: list[Call], init: dict[str, Any], most_sizes: int = 8
 ) -> TaskText:
     """`family` is the module and its parents, and `task` the file that the text is for."""
     module, *parents = family
@@ -37,7 +37,7 @@ def task_text(
     speller = Speller(task.parent, family)
     model_class = ModelClass(module, parents, init, seen[0], speller)
     columns = {name: [each.leaves[name] for each in seen] for name in seen[0].leaves}
-    dimensions = Dimensions(columns, examples)
+    dimensions = Dimensions(columns, examples, most_sizes)
     draws = Draws(dimensions, speller, declared_by(module))
     inputs = _get_inputs(seen[0], columns, draws)
     if task.resolve() in speller.namespace.files:

@@ -29,6 +29,8 @@ from kernelagent.sandbox.judge.timing.operators import Profiler
 
 LEAST_SHARE = 0.01
 """Of the eager time. A smaller block is not captured."""
+_SIZES = 3
+"""That a task is timed at. Each costs a compilation for every baseline."""
 
 
 @dataclass
@@ -95,7 +97,7 @@ class Finder:
         first, *others = dict.fromkeys(span.module for span in spans)
         path, name = self._paths[first], type(first).__name__
         title = f"{name}, captured from {path or 'a model'}."
-        text = task_text(lineage(self._examples.model, path), seen, self._scratch / "block.py", title, [], {})
+        text = task_text(lineage(self._examples.model, path), seen, self._scratch / "block.py", title, [], {}, _SIZES)
         members = {first, *verification.alike(text.source, text.calls[0], text.device, others)}
         spans = [span for span in spans if span.module in members]
         key = _shape(first), spans[0].label[0]

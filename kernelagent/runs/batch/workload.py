@@ -92,4 +92,4 @@ def _reason(task: TaskResult, outcome: Outcome | None) -> str:
         return outcome.rejected.get(task.task, "it makes the workload faster") if outcome else "not tried in it yet"
     if task.error or task.state == "waiting":
         return task.error or "waiting for replies"
-    return "no candidate was correct" if task.attempts else "it got no reply"
+    return "no candidate was correct" if task.attempts else "it has been given no reply"
