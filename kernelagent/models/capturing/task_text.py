@@ -27,7 +27,13 @@ class TaskText(NamedTuple):
 
 
 def task_text(
-    family: list[nn.Module], seen: list[Seen], task: Path, title: str, examples: list[Call], init: dict[str, Any], most_sizes: int = 8
+    family: list[nn.Module],
+    seen: list[Seen],
+    task: Path,
+    title: str,
+    examples: list[Call],
+    init: dict[str, Any],
+    most_sizes: int = 8,
 ) -> TaskText:
     """`family` is the module and its parents, and `task` the file that the text is for."""
     module, *parents = family
