@@ -11,6 +11,7 @@ from kernelagent.schema.baselines import BaselineTimes
 from kernelagent.schema.profile import Size
 
 Status = Literal["ok", "no_code", "build_error", "runtime_error", "timeout", "wrong", "rejected", "harness_error"]
+Truth = Literal["float64", "float32", "reference"]
 
 Property = Literal["stream", "capture", "instances", "weights", "nan", "function"]
 """Of a drop-in. It works on its caller's stream; it can be captured in a CUDA graph if the reference can; its
@@ -81,7 +82,7 @@ class Accuracy(BaseModel):
 
     error: float
     allowed: float
-    truth: Literal["float64", "float32", "reference"]
+    truth: Truth
     """Where float64 cannot run or fit, `float32` stands in for a half type, and else the `reference`'s own output."""
 
 

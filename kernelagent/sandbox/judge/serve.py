@@ -110,7 +110,6 @@ def _qualify(channel: Channel, request: Prepare, device: hardware.Hardware) -> C
         raise
     # Before torch.compile, so that a bad file is told at once.
     data = admit(request.data, reference, qualified, steps)
-    del qualification
     baselines = Baselines(reference, device, qualified)
     baselines.measure(steps, Profiler(device, request.job.settings.precision, request.rates))
     return Case(reference, qualified, data, baselines)
@@ -129,7 +128,7 @@ def _autotune(channel: Channel, case: Case, device: hardware.Hardware, order: Au
 def _try_candidate(channel: Channel, case: Case, device: hardware.Hardware, order: Judge) -> Ruling | NeedsBuild:
     reference, qualified, data, baselines = case
     ends = [Channel.from_fd(fd) for fd in channel.receive_fds(4 if order.rival else 2)]
-    reference.has_float64 = qualified.has_float64
+    reference.truths = qualified.truths
     reference.reseed(order.seed)
     arena = Arena(device, qualified, [schedule(task_size, device).draws for task_size in qualified.task_sizes])
     if data.description:
@@ -162,6 +161,7 @@ def _try_candidate(channel: Channel, case: Case, device: hardware.Hardware, orde
 def _tidy(reference: Reference, device: hardware.Hardware) -> None:
     """An idle judge holds the weights and no more."""
     reference.forget_float64()
+    reference.sampler.forget()
     gc.collect()
     # What is left is there for good, and collections need not walk it again.
     gc.freeze()

@@ -77,13 +77,15 @@ class Trial:
         self._examiner.size = None
         if not self._worker.called_extension:
             raise refusal("rejected", "It never calls an extension of its own during forward, so no kernel of its ran.")
-        extra_bytes = max(0, self._worker.held_bytes() - weight_bytes(self._reference.model))
         has_peak = self._reference.terms.backward and self._reference.device.type == "cuda"
-        peak_bytes = training.peak_bytes(self._examiner) + extra_bytes if has_peak else None
+        # Before the weighing, which frees cuBLAS's workspaces.
+        peak_bytes = training.peak_bytes(self._examiner) if has_peak else None
+        extra_bytes = max(0, self._worker.held_bytes() - weight_bytes(self._reference.model))
         self._time_replays()
         verdict = estimates.verdict([timer.measured for timer in self._timers])
         verdict.accuracy, verdict.extra_bytes = self._examiner.accuracy, extra_bytes
-        verdict.peak_bytes, verdict.baselines_peak_bytes = peak_bytes, self._qualified.preparation.baselines_peak_bytes
+        verdict.peak_bytes = None if peak_bytes is None else peak_bytes + extra_bytes
+        verdict.baselines_peak_bytes = self._qualified.preparation.baselines_peak_bytes
         return verdict
 
     def _time_replays(self) -> None:

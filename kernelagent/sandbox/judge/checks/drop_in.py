@@ -120,12 +120,7 @@ class DropIn:
 
     def _ignores_the_stream(self) -> bool:
         """With the caller's stream held up, a launch elsewhere reads too early; with the default one, it ends late."""
-        delayed: Delayed
-        for delayed in ("caller", "default"):
-            with self._worker.on_a_side_stream(delayed):
-                if self._is_wrong():
-                    return True
-        return False
+        return self._is_wrong("caller") or self._is_wrong("default")
 
     def _instances_interfere(self) -> bool:
         seed = derive(self._examiner.seed, "second")
@@ -148,11 +143,11 @@ class DropIn:
         self._reference.reseed(seed)
         self._examiner.usual.clear()
 
-    def _is_wrong(self) -> bool:
+    def _is_wrong(self, delayed: Delayed | None = None) -> bool:
         """At any listed size."""
         for inputs in self._draws():
             eager = self._reference.run(inputs)
-            if self._examiner.failure_beside(inputs, self._examiner.call(inputs, on_meta(eager)), eager):
+            if self._examiner.failure_beside(inputs, self._examiner.call(inputs, on_meta(eager), delayed), eager):
                 return True
         return False
 

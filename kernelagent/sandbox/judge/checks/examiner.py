@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from kernelagent.sandbox.harness.hardware import Hardware
-from kernelagent.sandbox.harness.protocol import Turn
+from kernelagent.sandbox.harness.protocol import Delayed, Turn
 from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.judge.accuracy import rule
 from kernelagent.sandbox.judge.accuracy.domain import Guard
@@ -84,12 +84,12 @@ class Examiner:
             on_meta(outputs) if outputs is not None and self.qualified.usable(outputs, masked=variant.masked) else None
         )
 
-    def call(self, inputs: Inputs, like: Outputs) -> Outputs:
+    def call(self, inputs: Inputs, like: Outputs, delayed: Delayed | None = None) -> Outputs:
         if self.qualified.tight:
             self.hardware.release()
         calls = self.arena.plan([inputs], [like])
         self.arena.fill(calls, [inputs])
-        turn_result = self.worker.take_turn(Turn(calls=calls, timed=False))
+        turn_result = self.worker.take_turn(Turn(calls=calls, timed=False, delayed=delayed))
         return self.worker.outputs(calls, [inputs], turn_result.report)[0]
 
     def truth(self, inputs: Inputs, like: Outputs) -> Outputs:

@@ -3,8 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from pydantic import BaseModel
@@ -16,7 +15,6 @@ from kernelagent.sandbox.harness.protocol import (
     Between,
     Call,
     Capture,
-    Delayed,
     Failed,
     Held,
     Idle,
@@ -64,7 +62,6 @@ class WorkerClient:
         self.called_extension = False
         self.peak_bytes = 0
         """Of its last untimed call."""
-        self._delayed: Delayed | None = None
 
     def attach(self, *, tight: bool) -> None:
         buffer = self._arena.buffer
@@ -90,15 +87,6 @@ class WorkerClient:
     def rearrange(self, what: Rearrangement) -> None:
         self._ask(Rearrange(what=what), Loaded)
 
-    @contextmanager
-    def on_a_side_stream(self, delayed: Delayed) -> Iterator[None]:
-        """For the turns that are taken inside."""
-        self._delayed = delayed
-        try:
-            yield
-        finally:
-            self._delayed = None
-
     def renew(self) -> None:
         """Gives the candidate the whole of `--timeout` again, for work that a plain task would not ask of it."""
         self.seconds_left = self._reference.settings.timeout
@@ -117,7 +105,6 @@ class WorkerClient:
 
     def take_turn(self, turn: Turn, between: Callable[[], None] = lambda: None) -> TurnResult:
         """`between` runs between the turn's `passes`, if it has them."""
-        turn = turn.model_copy(update={"delayed": self._delayed})
         start = time.perf_counter_ns()
         self._order(RESUME)
         if turn.passes:

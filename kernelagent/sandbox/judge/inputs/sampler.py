@@ -28,6 +28,8 @@ _KEEP_PLAIN = {"to", "cuda", "half", "bfloat16", "float", "double", "bool", "int
 """With a number for its other argument, none of these gives independent values a structure."""
 _FEW_VALUES = 16
 _SAMPLE = 4096
+SEED = 7
+"""Of the draws that are made before any candidate."""
 
 
 def derive(seed: int, *labels: object) -> int:
@@ -46,6 +48,7 @@ class Sampler:
         """Those that the reference takes: by variant and size, one list for each call that a candidate gets."""
         self.complete: Callable[[Inputs, int], Inputs] = lambda inputs, _: inputs
         """Adds what the step takes beside forward's arguments, under a seed."""
+        self._kept: Inputs | None = None
         self._draw_on = device
         try:
             first, plain = self._study()
@@ -94,6 +97,16 @@ class Sampler:
             return tensor
 
         return self.complete(inputs.map(finish), seed)
+
+    def kept(self, size: Size | None = None) -> Inputs:
+        """The task's own draw under `SEED`. The last one is kept, since a large one takes a while."""
+        if self._kept is None or self._kept.size != (size or self.size):
+            self.forget()
+            self._kept = self.draw("own", SEED, size)
+        return self._kept
+
+    def forget(self) -> None:
+        self._kept = None
 
     def calls(self, name: str, size: Size) -> int:
         """How many draws it takes to show all of a variant."""

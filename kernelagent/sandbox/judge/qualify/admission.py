@@ -10,24 +10,20 @@ from kernelagent.sandbox.judge.accuracy.choices import Leaning, Usage
 from kernelagent.sandbox.judge.accuracy.domain import Guard
 from kernelagent.sandbox.judge.comparison import alike, is_exact
 from kernelagent.sandbox.judge.inputs.proposals import Draw, Option, Probes, Proposals
+from kernelagent.sandbox.judge.inputs.sampler import SEED
 from kernelagent.sandbox.judge.inputs.sizes import named
 from kernelagent.sandbox.judge.inputs.variants import VARIANTS, WEIGHTS, Variant
-from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask, TaskSize
+from kernelagent.sandbox.judge.qualify.qualified import QualifiedTask, TaskSize
 from kernelagent.sandbox.judge.qualify.steps import Steps, briefly
 from kernelagent.sandbox.judge.reference.reference import Reference
 from kernelagent.sandbox.judge.refusal import Unfit
-from kernelagent.schema.profile import Size
 
 _MOST_TRIES = 24
 """Of sets of weights."""
 
 
 class Admission:
-    def __init__(
-        self, reference: Reference, qualified: QualifiedTask, steps: Steps, own: Callable[[Size], Inputs]
-    ) -> None:
-        """`own` gives the task's own draw under `SEED`."""
-        self._own = own
+    def __init__(self, reference: Reference, qualified: QualifiedTask, steps: Steps) -> None:
         self._reference, self._qualified, self._steps = reference, qualified, steps
         self._sampler = reference.sampler
         self._proposals: dict[str, Proposals] = {}
@@ -99,7 +95,7 @@ class Admission:
     def _proposals_at(self, task_size: TaskSize) -> Proposals:
         @cache
         def constants() -> list[int]:
-            own = self._own(task_size.size)
+            own = self._sampler.kept(task_size.size)
             with (guard := Guard()):
                 self._reference.run(own)
             return guard.constants
@@ -111,7 +107,7 @@ class Admission:
             return self._passes(lambda: self._require_usable(self._run(option, task_size, Guard(), bounded=True)[1]))
 
         if (key := named(task_size.size)) not in self._proposals:
-            sampler, own, terms = self._sampler, self._own(task_size.size), self._reference.terms
+            sampler, own, terms = self._sampler, self._sampler.kept(task_size.size), self._reference.terms
             weights = [tensor for part in gather(self._reference.model) for tensor in part.values()]
             carried, given = terms.carried(len(own.tensors)), terms.given(len(own.tensors))
             # Of the step's other tensors only a cache's length is edited.
@@ -150,7 +146,7 @@ class Admission:
         self._qualified.note_sizes(task_size, inputs, outputs)
 
     def _run(self, option: Option, task_size: TaskSize, guard: Guard, *, bounded: bool) -> tuple[Inputs, Outputs]:
-        inputs = self._sampler.edited(self._own(task_size.size), option, SEED)
+        inputs = self._sampler.edited(self._sampler.kept(task_size.size), option, SEED)
         with guard:
             outputs = self._reference.run(inputs)
         if bounded and lay_out(outputs.values(), packed=True)[1] > 2 * task_size.output_bytes + (1 << 20):

@@ -10,11 +10,11 @@ from kernelagent.sandbox.harness.values import Inputs, Outputs
 from kernelagent.sandbox.harness.weights import gather
 from kernelagent.sandbox.judge.accuracy.rule import own_errors
 from kernelagent.sandbox.judge.comparison import alike, bound, count_not_finite, distance, scale_of
+from kernelagent.sandbox.judge.inputs.sampler import SEED
 from kernelagent.sandbox.judge.inputs.sizes import named
 from kernelagent.sandbox.judge.inputs.variants import VARIANTS
 from kernelagent.sandbox.judge.qualify.admission import Admission
 from kernelagent.sandbox.judge.qualify.qualified import (
-    SEED,
     QualifiedTask,
     TaskSize,
     input_values,
@@ -31,6 +31,7 @@ from kernelagent.sandbox.judge.reference.reference import Reference
 from kernelagent.sandbox.judge.reference.weights import batch_norms
 from kernelagent.sandbox.judge.refusal import Unfit
 from kernelagent.schema.profile import Size
+from kernelagent.schema.verdict import Truth
 
 GIB = 1 << 30
 
@@ -45,14 +46,14 @@ class Qualification:
         self.facts.notes = steps.notes
         self.size: Size | None = None
         """The listed size that is being run for the first time, and so is to blame for a failure."""
-        self._drawn: Inputs | None = None
+        self._inputs = reference.sampler.kept
 
     def run(self, *, cautious: bool) -> QualifiedTask:
         own = self._walk_task_sizes()
         self._require_agreement(self._inputs(), own)
         self._make_sensitive(self._inputs(), own)
         del own
-        admission = Admission(self.reference, self.qualified, self.steps, self._inputs)
+        admission = Admission(self.reference, self.qualified, self.steps)
         self.steps.failure("choices", lambda: admission.find_choices(self._inputs()))
         admission.admit_weights(self._inputs())
         self._try_variants(self.reference.run(self._inputs()))
@@ -72,15 +73,7 @@ class Qualification:
             self._find_terms()
             return
         self._walk_task_sizes()
-        Admission(self.reference, self.qualified, self.steps, self._inputs).admit_inputs([variant])
-
-    def _inputs(self, size: Size | None = None) -> Inputs:
-        """The last draw is kept, since a large one takes a while."""
-        size = size or self.reference.sampler.size
-        if self._drawn is None or self._drawn.size != size:
-            self._drawn = None
-            self._drawn = self.reference.sampler.draw("own", SEED, size)
-        return self._drawn
+        Admission(self.reference, self.qualified, self.steps).admit_inputs([variant])
 
     def _walk_task_sizes(self) -> Outputs:
         """Returns the outputs at the largest size."""
@@ -102,12 +95,14 @@ class Qualification:
             self.steps.announce(None)
             names = tensor_names(self._inputs(self.size))
             find_writes(reference, self._inputs(self.size))
-            self._drawn = None if terms.mutable else self._drawn
+            if terms.mutable:
+                reference.sampler.forget()
         self.size = None
         if reference.settings.backward:
             facts.saved = find_gradients(reference, self._inputs())
         reference.fix_terms()
-        self._drawn = None if terms.state or terms.backward else self._drawn
+        if terms.state or terms.backward:
+            reference.sampler.forget()
         facts.keeps_inputs, facts.written, facts.autocast = not terms.mutable, terms.state, terms.autocast
         facts.written_inputs = [name for name, index in names.items() if index in terms.mutable]
         facts.gradients, facts.upstream = [*terms.input_gradients, *terms.weight_gradients], terms.upstream
@@ -220,19 +215,18 @@ class Qualification:
 
     def _choose_truth(self) -> None:
         """float32 is tried for a half type even where float64 runs, since that may not fit beside a candidate."""
-        reference = self.reference
+        reference, narrower = self.reference, list[Truth](["reference"])
         if any(dtype.itemsize <= 2 for dtype in reference.dtypes(self._inputs())):
-            reference.has_float64, reference.has_float32 = False, True
-            reference.has_float32 = self.steps.failure("float32", self._try_truth) is None
-            reference.forget_float64()
-        other, reference.has_float64 = "float32" if reference.has_float32 else "the reference itself", True
-        works = self.steps.optional("float64", f"The truth is {other}, not float64", self._try_truth)
-        reference.has_float64 = self.qualified.has_float64 = works
+            narrower[:0] = [] if self.steps.failure("float32", partial(self._try_truth, "float32")) else ["float32"]
+        lesser = f"The truth is {'float32' if narrower[1:] else 'the reference itself'}, not float64"
+        works = self.steps.optional("float64", lesser, partial(self._try_truth, "float64"))
+        reference.truths = self.qualified.truths = ["float64", *narrower] if works else narrower
         reference.forget_float64()
         self.hardware.release()
 
-    def _try_truth(self) -> None:
-        inputs, wide = self._inputs(), self.reference.truth_name
+    def _try_truth(self, wide: Truth) -> None:
+        self.reference.forget_float64()
+        inputs, self.reference.truths = self._inputs(), [wide]
         like = on_meta(self.reference.run(inputs))
         truth = self.reference.truth(inputs, like)
         if not same_shapes(truth, like):

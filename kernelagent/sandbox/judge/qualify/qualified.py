@@ -14,9 +14,7 @@ from kernelagent.sandbox.judge.comparison import chunks, count_not_finite, is_ex
 from kernelagent.sandbox.judge.inputs.sizes import Range
 from kernelagent.schema.preparation import Preparation, Value
 from kernelagent.schema.profile import Size
-
-SEED = 7
-"""Of qualification's draws."""
+from kernelagent.schema.verdict import Truth
 
 
 @dataclass
@@ -56,7 +54,7 @@ class QualifiedTask:
     unlisted: Unlisted | None = None
     shapes_vary: bool = False
     """From draw to draw, at one size."""
-    has_float64: bool = True
+    truths: list[Truth] = field(default_factory=list)
     has_infinities: bool = False
     """The task's own output is not all finite, as with masked scores."""
     weight_bytes: int = 0

@@ -3,9 +3,10 @@
 import math
 import random
 
+from kernelagent.sandbox.judge.inputs.sampler import SEED
 from kernelagent.sandbox.judge.inputs.sizes import Range, named, product
 from kernelagent.sandbox.judge.qualify.forms import Sample, fit_forms
-from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask, Unlisted, input_values, output_values
+from kernelagent.sandbox.judge.qualify.qualified import QualifiedTask, Unlisted, input_values, output_values
 from kernelagent.sandbox.judge.qualify.steps import NO_ROOM, Steps
 from kernelagent.sandbox.judge.reference.reference import Reference
 from kernelagent.sandbox.judge.refusal import Unfit

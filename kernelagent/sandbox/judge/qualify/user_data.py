@@ -9,7 +9,8 @@ from torch import Tensor
 from kernelagent.sandbox.harness.buffer import exact_copy
 from kernelagent.sandbox.harness.values import Inputs
 from kernelagent.sandbox.judge.comparison import is_finite
-from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask
+from kernelagent.sandbox.judge.inputs.sampler import SEED
+from kernelagent.sandbox.judge.qualify.qualified import QualifiedTask
 from kernelagent.sandbox.judge.qualify.steps import Steps
 from kernelagent.sandbox.judge.qualify.user_inputs import read_inputs
 from kernelagent.sandbox.judge.qualify.user_weights import read_weights

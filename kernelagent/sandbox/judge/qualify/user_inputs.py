@@ -12,7 +12,8 @@ from torch import Tensor
 
 from kernelagent.sandbox.harness.buffer import exact_copy
 from kernelagent.sandbox.harness.values import Inputs, leaves
-from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask
+from kernelagent.sandbox.judge.inputs.sampler import SEED
+from kernelagent.sandbox.judge.qualify.qualified import QualifiedTask
 from kernelagent.sandbox.judge.qualify.user_files import (
     convertible,
     is_safetensors,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from kernelagent.sandbox.judge.reference.extras import Extras
 from kernelagent.sandbox.judge.reference.scales import Scales
 from kernelagent.sandbox.judge.refusal import Unfit
 from kernelagent.schema.profile import Size
+from kernelagent.schema.verdict import Truth
 
 
 class Reference:
@@ -53,10 +54,8 @@ class Reference:
         """The kinds of tie that it uses the outcome of: `promised` as by argmax, and `open` as by topk."""
         self.unordered: dict[str, int] = {}
         """The outputs whose order PyTorch leaves open, and along which axis."""
-        self.has_float64 = True
-        self.has_float32 = False
-        """Whether its type is a half type, and it also runs in float32."""
-        self._float32_fits = True
+        self.truths: list[Truth] = ["float64", "reference"]
+        """The types in which it runs and fits, the widest first. float32 stands in only for a half type."""
         self.uses_tf32 = False
         """Whether PyTorch, at its defaults, uses TF32 for this task."""
         self._wide: nn.Module | None = None
@@ -76,7 +75,6 @@ class Reference:
 
     def reseed(self, seed: int) -> None:
         """New weights, in place, so that the compiled model has them too."""
-        self._float32_fits = True
         load_weights(self.model, gather(self._make(derive(seed, "weights"))))
         if self.settles_statistics:
             weights.settle_statistics(self.model, lambda: self.run(self.sampler.draw("own", derive(seed, "norms"))))
@@ -107,8 +105,8 @@ class Reference:
             self.reseed(seed)
 
     @property
-    def truth_name(self) -> Literal["float64", "float32", "reference"]:
-        return "float64" if self.has_float64 else "float32" if self.has_float32 and self._float32_fits else "reference"
+    def truth_name(self) -> Truth:
+        return self.truths[0]
 
     def forget_float64(self) -> None:
         """Or the float32 copy that stands in for it."""
@@ -116,8 +114,7 @@ class Reference:
 
     def narrow_truth(self) -> bool:
         """For the rest of this trial, since it does not fit beside this candidate. False if none is narrower."""
-        was, self._wide = self.truth_name, None
-        self.has_float64, self._float32_fits = False, was == "float64"
+        was, self._wide, self.truths = self.truth_name, None, self.truths[1:] or self.truths
         return was != "reference"
 
     def run(self, inputs: Inputs, step: Steppable | None = None) -> Outputs:
@@ -165,7 +162,7 @@ class Reference:
         inputs, own = inputs.map(widened), self.dtypes(inputs)
         with ExitStack() as stack:
             stack.enter_context(widening.computing(wide, own) if wide else nullcontext())
-            stack.enter_context(nullcontext() if self.has_float64 else tf32(False))
+            stack.enter_context(nullcontext() if wide == torch.float64 else tf32(False))
             stack.enter_context(mode or nullcontext())
             outputs = self.run(inputs, Step(model, self.terms.model_copy(update={"autocast": None} if wide else {})))
         return {name: _narrowed(tensor, (like or {}).get(name, tensor)) for name, tensor in outputs.items()}

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelagent.sandbox.judge.reference.copying import copied
 
@@ -15,8 +16,13 @@ def widened(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     wide = copied(model).double() if dtype == torch.float64 else copied(model).float()
     for module in wide.modules():
         attributes = vars(module)
-        attributes |= {k: v.to(dtype) for k, v in attributes.items() if isinstance(v, Tensor) and v.is_floating_point()}
+        plain = {name: value for name, value in attributes.items() if any(map(_is_plain_float, tree_leaves(value)))}
+        attributes |= tree_map_only(_is_plain_float, lambda tensor: tensor.to(dtype), plain)
     return wide
+
+
+def _is_plain_float(value: Any) -> bool:
+    return type(value) is Tensor and value.is_floating_point()
 
 
 @contextmanager

@@ -21,7 +21,8 @@ from kernelagent.sandbox.harness.step import Step, Steppable, afresh
 from kernelagent.sandbox.harness.tracing import trace
 from kernelagent.sandbox.harness.values import Inputs, Outputs, fingerprint
 from kernelagent.sandbox.judge.comparison import distance
-from kernelagent.sandbox.judge.qualify.qualified import SEED, QualifiedTask, TaskSize, same_shapes
+from kernelagent.sandbox.judge.inputs.sampler import SEED
+from kernelagent.sandbox.judge.qualify.qualified import QualifiedTask, TaskSize, same_shapes
 from kernelagent.sandbox.judge.qualify.steps import Steps
 from kernelagent.sandbox.judge.reference.reference import Reference, tf32
 from kernelagent.sandbox.judge.refusal import Unfit
@@ -54,7 +55,7 @@ class Baselines:
         self._working: list[Baseline] = []
         self._tuning_thread: ThreadPoolExecutor | None = None
         """cuDNN keeps its first choice of algorithm for each thread, so it tunes only in one that has made none."""
-        self._drawn: Inputs | None = None
+        self._inputs = reference.sampler.kept
         self._tf32_matters = False
         self.has_tf32 = self._on_gpu and any(
             value.dtype == "float32" for value in [*qualified.task_sizes[0].inputs, *qualified.preparation.weights]
@@ -126,7 +127,7 @@ class Baselines:
     def trace(self, baseline: Baseline, size: Size) -> Trace:
         """A replay runs the same kernels as a call."""
         self._reference.reseed(SEED)  # The last trial may have left the user's own weights.
-        inputs = self._reference.sampler.draw("own", SEED, size)
+        inputs = self._inputs(size)
         with afresh(self.step(baseline), inputs) as call:
             self.run(baseline, call)
         with afresh(self.step(baseline), inputs) as call:
@@ -141,7 +142,6 @@ class Baselines:
                 consequence = f"{baseline.title} is left out"
                 if steps.optional(baseline.name, consequence, partial(self._time, baseline, steps, lease)):
                     self._working.append(baseline)
-        self._drawn = None
 
     def _applies(self, baseline: Baseline, steps: Steps) -> bool:
         """Each builds on a simpler one, and is not tried if that has failed."""
@@ -166,7 +166,7 @@ class Baselines:
                 with autotuning.compiling(lease) if lease else ExitStack():
                     self.run(baseline, partial(self._compile, baseline, task_size))
                 self._require_eagers(
-                    self._inputs(task_size), self.run(baseline, partial(self._call, baseline, task_size))
+                    self._inputs(task_size.size), self.run(baseline, partial(self._call, baseline, task_size))
                 )
             times[number] = self._milliseconds(baseline, task_size)
         for number, milliseconds in times.items():  # Noise only ever adds to a time.
@@ -190,7 +190,7 @@ class Baselines:
             self._call(baseline, task_size)
 
     def _call(self, baseline: Baseline, task_size: TaskSize) -> Outputs:
-        return self._reference.run(self._inputs(task_size), self.step(baseline))
+        return self._reference.run(self._inputs(task_size.size), self.step(baseline))
 
     def _require_eagers(self, inputs: Inputs, outputs: Outputs) -> None:
         """A wrong baseline is no mark to beat. And torch.compile's error widens the bounds for candidates."""
@@ -205,7 +205,7 @@ class Baselines:
 
     def _replay(self, baseline: Baseline, task_size: TaskSize) -> Steppable:
         """Captured on one draw, and seen to be right on another."""
-        inputs = self._inputs(task_size)
+        inputs = self._inputs(task_size.size)
         static = self._reference.sampler.draw("own", SEED + 1, task_size.size).map(lambda _, tensor: exact_copy(tensor))
         try:
             replay = self.capture(baseline, [static])
@@ -217,7 +217,7 @@ class Baselines:
         return replay
 
     def _milliseconds(self, baseline: Baseline, task_size: TaskSize) -> float:
-        inputs = self._inputs(task_size)
+        inputs = self._inputs(task_size.size)
         step = self._replay(baseline, task_size) if baseline.graph else self.step(baseline)
 
         def median() -> float:
@@ -247,7 +247,7 @@ class Baselines:
         """If not, the task has no float32 matmul, or uses TF32 already."""
 
         def bits(task_size: TaskSize) -> list[list[int]]:
-            return [fingerprint(tensor) for tensor in self._reference.run(self._inputs(task_size)).values()]
+            return [fingerprint(tensor) for tensor in self._reference.run(self._inputs(task_size.size)).values()]
 
         for task_size in reversed(self._qualified.task_sizes):
             with tf32(True):
@@ -259,22 +259,14 @@ class Baselines:
     def _profile(self, profiler: Profiler) -> None:
         reference = self._reference
         for task_size, listed in zip(self._qualified.task_sizes, self._listed, strict=True):
-            has_tf32 = reference.uses_tf32 or not reference.has_float64
-            listed.profile = profiler.run(reference.step, self._inputs(task_size), tf32=has_tf32)
-        self._drawn = None
+            has_tf32 = reference.uses_tf32 or reference.truth_name != "float64"
+            listed.profile = profiler.run(reference.step, self._inputs(task_size.size), tf32=has_tf32)
 
     def _record(self) -> None:
         facts, slowest = self._qualified.preparation, max(self._listed, key=lambda each: each.eager_ms or 0)
         facts.inputs, facts.outputs, facts.profile = slowest.inputs, slowest.outputs, slowest.profile
         facts.baselines_ms = mean_times([each.baselines_ms for each in self._listed])
         facts.sizes = self._listed if self._reference.sizes else []
-
-    def _inputs(self, task_size: TaskSize) -> Inputs:
-        """The last draw is kept, since a large one takes a while."""
-        if self._drawn is None or self._drawn.size != task_size.size:
-            self._drawn = None
-            self._drawn = self._reference.sampler.draw("own", SEED, task_size.size)
-        return self._drawn
 
     def _call_bytes(self, task_size: TaskSize) -> int:
         """What judging takes beyond the weights. One call takes under half of it."""
