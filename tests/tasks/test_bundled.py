@@ -69,7 +69,7 @@ def build_request(code):
 
 
 CUDA = {path.stem: read_reply(path.read_text()).code for path in sorted((bundled.DEMO_REPLIES / "cuda").iterdir())}
-CUDA["example"] = (TEMPLATES / "example_cuda.py.txt").read_text()
+CUDA["example"] = (TEMPLATES / "examples/cuda.py.txt").read_text()
 
 
 @pytest.mark.parametrize("name", CUDA)
