@@ -33,7 +33,7 @@ from kernelagent.tasks.files import read_task
 def optimize(path: Path, options: Options, observer: Observer) -> Run:
     task = read_task(path)
     with _beginning(options, observer) as (authors, evaluator):
-        with _guarded(authors, evaluator, observer):
+        with _guarded(authors, evaluator, observer, options.steering):
             bench = prepare(evaluator, task, observer)
         header = new_header(task, options.settings, authors.endpoint, options.budget, options.steering)
         with create_run(options.run_dir or new_folder(task.name), header, task, bench) as store:
@@ -56,7 +56,7 @@ def optimize_batch(
     if (samples := options.limits.samples) > 1:
         found = [each.model_copy(update={"name": f"{each.name}#{n + 1}"}) for each in found for n in range(samples)]
     with _beginning(options, observer, batch=[each.name for each in found]) as (authors, evaluator):
-        with _guarded(authors, evaluator, observer):
+        with _guarded(authors, evaluator, observer, options.steering):
             manifest = Manifest(
                 version=__version__,
                 created=datetime.now(UTC),
@@ -99,7 +99,7 @@ def resume(path: Path, options: Options, observer: Observer) -> Run | Batch:
             authors = stack.enter_context(opening)
         if job.needs_device(authors):
             evaluator = stack.enter_context(evaluator_for(job.stored, options.target))
-            with _guarded(authors, evaluator, observer):
+            with _guarded(authors, evaluator, observer, job.stored.header.steering.plus(options.steering)):
                 job.prepare(evaluator)
             job.save_terms(endpoint=authors.endpoint, stop=None)
             _search(job, authors, evaluator, options)
@@ -125,8 +125,10 @@ def _beginning(options: Options, observer: Observer, batch: Sequence[str] = ()) 
         yield authors, evaluator
 
 
-def _guarded(authors: Authors, evaluator: Evaluator, observer: Observer) -> AbstractContextManager[None]:
-    return guarding(evaluator, observer) if authors.is_paid else nullcontext()
+def _guarded(
+    authors: Authors, evaluator: Evaluator, observer: Observer, steering: Steering
+) -> AbstractContextManager[None]:
+    return guarding(evaluator, observer, steering.language) if authors.is_paid else nullcontext()
 
 
 def _search(job: Job, authors: Authors, evaluator: Evaluator, options: Options) -> None:

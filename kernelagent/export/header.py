@@ -16,6 +16,7 @@ _WITHOUT: dict[Property, str] = {
     "instances": "Its instances disturb each other: the first one is served, and the reference runs for any other.",
     "weights": "It keeps packed weights: the reference runs unless you patch with frozen=True, or set ModelNew.frozen.",
     "nan": "It can hide a NaN: each call looks for one in its inputs, and in a CUDA graph the reference runs.",
+    "function": "It is not one autograd Function: in a compiled model the reference runs.",
 }
 
 

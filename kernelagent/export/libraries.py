@@ -15,7 +15,7 @@ _PROBE_SECONDS = 300
 
 def built_libraries(checked: Checked, *, confined: bool) -> dict[str, bytes]:
     """By the path at which the runtime looks for each."""
-    from kernelagent.export.runtime.building import renamed, variant  # It imports torch, which takes seconds.
+    from kernelagent.export.runtime.naming import renamed, variant  # It imports torch, which takes seconds.
 
     run, candidate, machine = checked.run, checked.attempt.code or "", checked.here.machine
     assignment = Assignment(job=Job(task=run.task, settings=run.settings, kind=machine.kind), source=candidate)

@@ -8,7 +8,9 @@ from exporting import correct, run_of
 from trials import HEADER, LEAKY, assert_verdict, module
 
 from kernelagent.export.writing import export
+from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.evaluator import new_seed
+from kernelagent.schema.settings import JudgeSettings
 
 pytest.importorskip("triton")
 
@@ -54,16 +56,22 @@ def verdict_on(evaluator, top, forward):
 @pytest.mark.parametrize(
     ("top", "status", "mentions"),
     [
-        (KERNEL, "ok", ""),
         (AS_A_LIBRARY, "rejected", "no kernel of its ran"),
         (KERNEL.replace("0.125", "tl.arange(0, 3)"), "build_error", "power of 2"),
     ],
-    ids=["its own", "a library's", "broken"],
+    ids=["a library's", "broken"],
 )
-def test_a_kernel_is_compiled_in_the_worker_and_seen_to_be_launched(evaluator, top, status, mentions):
+def test_a_kernel_counts_only_if_it_is_its_own_and_compiles(evaluator, top, status, mentions):
     """No launch does anything here, so PyTorch gives the result."""
     verdict = verdict_on(evaluator, NO_DRIVER + top, f"{LAUNCH}\nreturn F.leaky_relu(x, 0.125)")
     assert_verdict(verdict, status, mentions)
+
+
+def test_compiling_does_not_count_as_running(environment):
+    slow = "triton.knobs.runtime.jit_cache_hook = lambda **_: time.sleep(2)\n"
+    thrice = "for warps in (1, 2, 4): leak[(1,)](x, x.clone(), 5, num_warps=warps)\nreturn F.leaky_relu(x, 0.125)"
+    with LocalEvaluator("cpu", JudgeSettings(baseline="eager", timeout=6)) as hurried:
+        assert_verdict(verdict_on(hurried, NO_DRIVER + KERNEL + slow, thrice), "ok")
 
 
 def test_it_is_exported_like_any_other(either):

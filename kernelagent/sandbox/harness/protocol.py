@@ -279,6 +279,12 @@ class Obstacle(BaseModel):
     """Why there is no graph, or no such function. Empty if there is."""
 
 
+class Compiling(BaseModel):
+    """A worker has spent this long in a compiler, as it does for Triton. It may come before any answer."""
+
+    seconds: float = Field(ge=0, allow_inf_nan=False)
+
+
 class Timed(BaseModel):
     """Sent the moment that the outputs are in the buffer."""
 

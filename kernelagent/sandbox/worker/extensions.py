@@ -44,6 +44,8 @@ class Extensions:
         """The first build that the candidate asked for in vain."""
         self.kernels: dict[str, Compiled] = {}
         """Those that a language's watcher has seen compiled, by name."""
+        self.on_compiled: Callable[[float], None] = lambda _: None
+        """Is told the seconds that each of those took."""
         self._builds, self._on_miss, self._in_forward = assignment.builds, on_miss, in_forward
         self._keys = Keys()
         self._loaded: dict[str, ModuleType | str] = {}

@@ -23,6 +23,7 @@ from kernelagent.sandbox.harness.protocol import (
     Attach,
     Between,
     Capture,
+    Compiling,
     Failed,
     Held,
     Idle,
@@ -82,6 +83,7 @@ class Worker:
         self.terms, self.tight = attach.terms, attach.tight
         self.buffer = Buffer(self.hardware.device, attach.size, *channel.receive_fds(1))
         self.extensions = Extensions(assignment, self._ask_for, lambda: self.caller.calling)
+        self.extensions.on_compiled = lambda seconds: channel.send(Compiling(seconds=seconds))
         self.settings = contract.global_settings()
         self.module: ModuleType | None = None
         self.steps: list[Step] = []

@@ -1,6 +1,8 @@
 """Notes the launches of the Triton kernels that a candidate wrote itself."""
 
 import importlib.util
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,17 @@ def watch(extensions: Extensions) -> None:
     from triton.compiler import CompiledKernel, errors  # type: ignore[import-untyped]
     from triton.runtime import JITFunction  # type: ignore[import-untyped]
 
-    compile_kernel, load_kernel = JITFunction._do_compile, CompiledKernel._init_handles
+    def off_the_clock(work: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = time.monotonic()
+            result = work(*arguments)
+            extensions.on_compiled(time.monotonic() - start)
+            return result
+
+        return call
+
+    # Loading a kernel may compile its launcher.
+    compile_kernel, load_kernel = map(off_the_clock, (JITFunction._do_compile, CompiledKernel._init_handles))
 
     def compile_or_report(*arguments: Any) -> Any:
         try:

@@ -3,8 +3,9 @@
 import math
 import os
 import time
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
@@ -15,6 +16,7 @@ from kernelagent.sandbox.harness.protocol import (
     Between,
     Call,
     Capture,
+    Compiling,
     Failed,
     Held,
     Idle,
@@ -43,6 +45,8 @@ M = TypeVar("M", bound=BaseModel)
 
 _START_SECONDS = 300
 _WEIGHING_SECONDS = 10
+_COMPILE_SECONDS = 300
+"""Of a trial, that don't count as running. There is a limit, since only the worker knows what it was doing."""
 
 
 class TurnResult(NamedTuple):
@@ -57,6 +61,7 @@ class WorkerClient:
     def __init__(self, channel: Channel, pause_line: int, arena: Arena, reference: Reference) -> None:
         self._channel, self._pause_line, self._arena, self._reference = channel, pause_line, arena, reference
         self.seconds_left: float = _START_SECONDS
+        self._compile_seconds_left: float = _COMPILE_SECONDS
         self.on_trial = False
         """Until the candidate is loaded, a failure is ours."""
         self.called_extension = False
@@ -166,7 +171,7 @@ class WorkerClient:
                 self._channel.send(message, max(self.seconds_left, 0.001))
             if fds:
                 self._channel.send_fds(fds)
-            answer = self._channel.receive((expected, Failed, NeedsBuild), self.seconds_left)
+            answer = self._receive(expected, start)
         except TimeoutError:
             limit = self._reference.settings.timeout
             answer = Failed(
@@ -182,6 +187,17 @@ class WorkerClient:
         if isinstance(answer, NeedsBuild):
             raise Stop(answer)
         return answer
+
+    def _receive(self, expected: type[M], start: float) -> M | Failed | NeedsBuild:
+        kinds: Any = (expected, Failed, NeedsBuild, Compiling)
+        while (left := self.seconds_left - (time.monotonic() - start)) > 0:
+            answer: M | Failed | NeedsBuild | Compiling = self._channel.receive(kinds, left)
+            if not isinstance(answer, Compiling):
+                return answer
+            credit = min(answer.seconds, self._compile_seconds_left)
+            self._compile_seconds_left -= credit
+            self.seconds_left += credit
+        raise TimeoutError
 
     def _order(self, order: bytes) -> None:
         """A paused worker cannot slow the baselines down, nor work on after its clock has stopped."""
