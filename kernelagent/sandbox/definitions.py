@@ -72,10 +72,7 @@ def _class_source(cls: type) -> str | None:
         with suppress(SyntaxError):
             for node in ast.walk(ast.parse("".join(lines))):
                 if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
-                    start, end = (
-                        min([node.lineno, *(each.lineno for each in node.decorator_list)]),
-                        node.end_lineno or 0,
-                    )
+                    start, end = (node.decorator_list or [node])[0].lineno, node.end_lineno or 0
                     if not line or start <= line <= end:
                         return "".join(lines[start - 1 : end])
     return None

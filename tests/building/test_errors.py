@@ -46,7 +46,7 @@ def attempt(cuda_builder):
         with mock.patch.dict(os.environ):
             environment.enter(job.toolchain, job.capability)
             try:
-                failure = fast.build(job)
+                failure = fast.Build(job).run()
             except Unsupported:
                 return "stock"
         return failure.message if failure else "built"

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from kernelagent.errors import MachineError
 from kernelagent.sandbox.build import flags
@@ -76,11 +77,14 @@ class Builder:
             answer = _ask(child, job, self._limit)
             if isinstance(answer, BuildFailure):
                 return answer
-            if not _is_plain_file(child.scratch / LIBRARY):
+            if not (library := _opened(child.scratch / LIBRARY)):
                 return BuildFailure(message="The build left no library. Check extra_ldflags.")
             _log.debug("%s took the %s path. %s", request.name, answer.method, answer.reason)
-            with self._libraries.writing(key) as entry:
-                _copy(child.scratch / LIBRARY, entry / f"{answer.method}.so")
+            with library, self._libraries.writing(key) as entry, (entry / f"{answer.method}.so").open("wb") as copy:
+                shutil.copyfileobj(library, copy)
+                # A kill leaves no half of an entry, and neither should a power cut.
+                copy.flush()
+                os.fsync(copy)
         return self._libraries.folder / key
 
     def _headers_for(self, request: BuildRequest) -> dict[str, Path] | None:
@@ -150,22 +154,12 @@ def _cache_errors() -> Iterator[None]:
         raise MachineError(f"Cannot use the build cache: {error}. Set KERNELAGENT_CACHE to another folder.") from None
 
 
-def _is_plain_file(path: Path) -> bool:
+def _opened(path: Path) -> IO[bytes] | None:
+    """A candidate's flags can run commands, so the file may turn into a link or a pipe at any moment."""
     with suppress(OSError):
-        return stat.S_ISREG(path.lstat().st_mode)
-    return False
-
-
-def _copy(source: Path, target: Path) -> None:
-    """A candidate's flags can run commands, so the source may turn into a link or a pipe at any moment."""
-    with (
-        os.fdopen(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file,
-        target.open("wb") as copy,
-    ):
-        shutil.copyfileobj(file, copy)
-        # A kill leaves no half of an entry, and neither should a power cut.
-        copy.flush()
-        os.fsync(copy)
+        if stat.S_ISREG(path.lstat().st_mode):
+            return os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
+    return None
 
 
 @functools.cache

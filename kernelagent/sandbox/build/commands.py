@@ -41,13 +41,14 @@ class Commands:
     def __init__(self, job: Job) -> None:
         self._job, self._tools, self._flags = job, job.toolchain, flags.read(job.request)
         self._name = f"-DTORCH_EXTENSION_NAME={job.request.name}"
+        self._gxx = [*_gxx(job.toolchain, cuda=job.request.with_cuda), self._name]
 
     def main(self, *, wide: bool) -> list[str]:
         return [*self._host(self._flags.main, "binding.h", wide), "main.cpp", "-o", "main.o"]
 
     def host_half(self, *, wide: bool) -> list[str]:
         defines = [flag for flag in cpp_extension.COMMON_NVCC_FLAGS if flag.startswith("-D")]
-        source = ["-isystem", str(self._cuda_home / "include" / "cccl"), "-x", "c++", "host/cuda.cu", "-o", "host.o"]
+        source = ["-isystem", f"{self._tools.cuda_home}/include/cccl", "-x", "c++", "host/cuda.cu", "-o", "host.o"]
         return [*self._host([*defines, *self._flags.host], "host_half.h", wide), *source]
 
     def device_half(self) -> list[str]:
@@ -63,35 +64,14 @@ class Commands:
         """With torch's real headers, and showing their macros."""
         if path.suffix == ".cu":
             return [*self._nvcc(), "-E", "-Xcompiler=-dD,-P", str(path)]
-        return [
-            *_gxx(self._tools, cuda=self._job.request.with_cuda),
-            self._name,
-            *self._flags.main,
-            "-E",
-            "-dD",
-            "-P",
-            str(path),
-        ]
-
-    @property
-    def _cuda_home(self) -> Path:
-        assert self._tools.cuda_home is not None
-        return self._tools.cuda_home
+        return [*self._gxx, *self._flags.main, "-E", "-dD", "-P", str(path)]
 
     def _host(self, own: list[str], prelude: str, wide: bool) -> list[str]:
         assert self._job.headers is not None
         header = self._job.headers[" ".join(flags.of_header(own))] / HEADER
         tier = ["-include", str(INCLUDE / "wide.h")] if wide else [f"-I{INCLUDE / 'lean'}"]
         preludes = ["-include", str(header), *tier, f"-I{INCLUDE / 'light'}", "-include", str(INCLUDE / prelude)]
-        return [
-            *_gxx(self._tools, cuda=self._job.request.with_cuda),
-            self._name,
-            *own,
-            *preludes,
-            *_QUIET,
-            "-pipe",
-            "-c",
-        ]
+        return [*self._gxx, *own, *preludes, *_QUIET, "-pipe", "-c"]
 
     def _nvcc(self) -> list[str]:
         own = flags.pin_native(self._flags.device, self._job.capability)

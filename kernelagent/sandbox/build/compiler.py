@@ -17,7 +17,7 @@ def _build(job: Job) -> Compiled | BuildFailure:
     try:
         if job.headers is None:
             raise Unsupported("a stock build was asked for")
-        return fast.build(job) or Compiled(method="fast")
+        return fast.Build(job).run() or Compiled(method="fast")
     except Unsupported as reason:
         return stock.build(job) or symbols.check(job) or Compiled(method="stock", reason=str(reason))
 

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from kernelagent.sandbox.build import binding, diagnostics, flags, implicit, symbols
 from kernelagent.sandbox.build.commands import Commands, run, write
@@ -18,17 +19,13 @@ _NEEDS_WIDE = re.compile(r"::(cat|concat|stack|indexing)\b|\.index(_put_?)?\(")
 """Saves a try with the lean headers that is bound to fail."""
 
 
-def build(job: Job) -> BuildFailure | None:
-    """Raises `Unsupported` unless the outcome is surely the one that stock would have."""
-    return _Build(job).run()
-
-
-class _Build:
+class Build:
     def __init__(self, job: Job) -> None:
         self.job, self.request, self.commands = job, job.request, Commands(job)
         self.genuine_errors = GenuineErrors(job.request, self.commands)
 
     def run(self) -> BuildFailure | None:
+        """Raises `Unsupported` unless the outcome is surely the one that stock would have."""
         if errors := self._standard() or self._compile():
             return diagnostics.report(self.request, errors)
         missing = self._link()
@@ -74,24 +71,22 @@ class _Build:
         return [host, lambda: self._nvcc(halves.device)]
 
     def _gxx(self, command: Callable[..., list[str]], source: str) -> list[Diagnostic]:
-        for wide in (True,) if _NEEDS_WIDE.search(source) else (False, True):
-            outcome = run(command(wide=wide))
-            if not outcome.failed:
-                return []
-            errors = diagnostics.parse(outcome.output)
-            if sure := self.genuine_errors.sure(errors, device=False, wide=wide):
-                return sure
-        raise Unsupported(f"g++ said: {errors[0].text if errors else outcome.output[-300:]}")
+        if not _NEEDS_WIDE.search(source):
+            with suppress(Unsupported):
+                return self._errors_of(command(wide=False))
+        return self._errors_of(command(wide=True), wide=True)
 
     def _nvcc(self, text: str) -> list[Diagnostic]:
         write("device/cuda.cu", implicit.for_device(text, self.job.toolchain))
-        outcome = run(self.commands.device_half())
-        if not outcome.failed:
+        return self._errors_of(self.commands.device_half(), device=True)
+
+    def _errors_of(self, command: list[str], *, device: bool = False, wide: bool = False) -> list[Diagnostic]:
+        if not (outcome := run(command)).failed:
             return []
         errors = diagnostics.parse(outcome.output)
-        if sure := self.genuine_errors.sure(errors, device=True, wide=False):
+        if sure := self.genuine_errors.sure(errors, device=device, wide=wide):
             return sure
-        raise Unsupported(f"nvcc said: {errors[0].text if errors else outcome.output[-300:]}")
+        raise Unsupported(f"{'nvcc' if device else 'g++'} said: {errors[0].text if errors else outcome.output[-300:]}")
 
     def _link(self) -> list[str]:
         """Returns the symbols that nothing defines."""

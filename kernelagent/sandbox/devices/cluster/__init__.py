@@ -1,1 +1,1 @@
-"""Evaluators on a Ray cluster: `remote` (main process) → `relay` (Ray's driver) → `actor` → `node`."""
+"""Evaluators on a Ray cluster: `remote` (main process) → `relay` (Ray's driver) → `actor`."""

@@ -8,18 +8,17 @@ import tempfile
 import threading
 from contextlib import closing
 
-from kernelagent.errors import MachineError, TaskError, UsageError
-from kernelagent.sandbox.devices.cluster.messages import Answer, Call, Connected, Failure, Join, Joined, Member
+from kernelagent.errors import MachineError, UsageError
+from kernelagent.sandbox.devices.cluster.messages import Answer, Call, Member, Open
 from kernelagent.sandbox.devices.pool import MemberLost
 from kernelagent.sandbox.evaluator import OnStage
 from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
-from kernelagent.sandbox.isolation.processes.interpreter import start_interpreter
+from kernelagent.sandbox.isolation.processes.interpreter import start_interpreter, tail
 
 _RELAY = "kernelagent.sandbox.devices.cluster.relay"
 _KNOCK_SECONDS = 10
 _CONNECT_SECONDS = 45
 _INHERITED = ["PATH", "LD_LIBRARY_PATH", "HOME", "TMPDIR", "PYTHONUSERBASE"]
-_ERRORS = {"usage": UsageError, "task": TaskError, "machine": MachineError, "lost": MemberLost}
 
 
 class Connection:
@@ -32,16 +31,14 @@ class Connection:
         self._lock, self._closed = threading.Lock(), False
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
         variables = {name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("RAY_")}
-        variables["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = (
-            "0"  # Otherwise, under `uv run`, Ray uploads the working directory.
-        )
+        variables["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # Or under `uv run` Ray uploads the working directory.
         self._process, self._control = start_interpreter(_RELAY, variables, self._output)
 
-    def join(self, request: Join) -> list[Member]:
+    def join(self, request: Open) -> list[Member]:
         try:
             self._control.send(request)
-            connected = self._control.receive((Connected, Failure), _CONNECT_SECONDS)
-            answer = connected if isinstance(connected, Failure) else self._control.receive((Joined, Failure))
+            self._control.receive(Answer, _CONNECT_SECONDS).value()  # Ray has taken the relay as a driver.
+            return [Member.model_validate(each) for each in self._control.receive(Answer).value()]
         except TimeoutError:
             raise MachineError(
                 f"The Ray cluster at {self.address} did not take this job in {_CONNECT_SECONDS} s. "
@@ -49,9 +46,6 @@ class Connection:
             ) from None
         except ChannelClosed:
             raise self._broken() from None
-        if isinstance(answer, Failure):
-            raise _ERRORS[answer.cause](answer.message)
-        return answer.members
 
     def call(self, call: Call, on_stage: OnStage | None = None) -> object:
         """Each call has a socket of its own, so that any number can be under way."""
@@ -66,9 +60,7 @@ class Connection:
                         on_stage(answer.stage)
             except ChannelClosed:
                 raise self._broken() from None
-        if answer.failure:
-            raise _ERRORS[answer.failure.cause](answer.failure.message)
-        return answer.result
+        return answer.value()
 
     def close(self) -> None:
         """Ray ends a dead driver's actors, and their processes follow."""
@@ -82,9 +74,7 @@ class Connection:
         with self._lock:
             if self._closed:
                 return MachineError("The evaluator was closed.")
-            size = os.fstat(self._output.fileno()).st_size
-            output = os.pread(self._output.fileno(), 4096, max(0, size - 4096)).decode(errors="replace")
-        last = output.strip().rpartition("\n")[2][:400]
+            last = tail(self._output.fileno()).rpartition("\n")[2][:400]
         return MemberLost(f"The connection to the Ray cluster at {self.address} ended. Ray's last output: {last}")
 
 

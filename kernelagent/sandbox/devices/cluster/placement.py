@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kernelagent.errors import MachineError, UsageError
 from kernelagent.sandbox.devices.cluster import actor
-from kernelagent.sandbox.devices.cluster.messages import Answer, Join, Member, Open
+from kernelagent.sandbox.devices.cluster.messages import Answer, Member, Open
 
 _START_SECONDS = 120
 _OPEN_SECONDS = 900
@@ -26,31 +26,22 @@ class Placed:
     member: Member
 
 
-def place(join: Join) -> list[Placed]:
-    nodes = ray.nodes()
-    cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]}
-    kind = _kind(join.device)
-    handles = _start(_one_per_gpu() if kind == "cuda" else _one_per_node(cpus))
-    identities = [_identify(reference) for reference in [handle.identify.remote() for handle in handles]]
-    sharing = Counter(node for node, _ in identities)
-    openings = []
-    for handle, (node, _) in zip(handles, identities, strict=True):
-        threads = max(1, int(cpus.get(node, 1)) // sharing[node])
-        request = Open(
-            kind=kind, settings=join.settings, confined=join.confined, sharing=sharing[node], threads=threads
-        )
-        openings.append(handle.open.remote(request.model_dump_json()))
-    return [
-        Placed(handle, name, _member(opening, name))
-        for handle, (_, name), opening in zip(handles, identities, openings, strict=True)
-    ]
-
-
-def _kind(device: str) -> Literal["cuda", "cpu"]:
-    has_gpus = bool(ray.cluster_resources().get("GPU"))
-    if device in ("cuda", "all") and not has_gpus:
+def place(terms: Open) -> list[Placed]:
+    cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
+    on_gpus = terms.device != "cpu" and ray.cluster_resources().get("GPU")
+    if terms.device in ("cuda", "all") and not on_gpus:
         raise UsageError("The Ray cluster has no GPU. Check `ray status`, or pass --device cpu.")
-    return "cuda" if has_gpus and device != "cpu" else "cpu"
+    # They are not detached, so Ray ends them when this process dies.
+    ray.cloudpickle.register_pickle_by_value(sys.modules[actor.__name__])
+    remote: Any = ray.remote(num_cpus=0, max_concurrency=_CALLS_AT_ONCE)(actor.Actor)
+    handles = [remote.options(**where).remote() for where in (_one_per_gpu() if on_gpus else _one_per_node(cpus))]
+    identities = [_identify(reference) for reference in [handle.identify.remote() for handle in handles]]
+    sharing, openings = Counter(node for node, _ in identities), []
+    for handle, (node, name) in zip(handles, identities, strict=True):
+        own = terms.model_copy(update={"device": "cuda" if on_gpus else "cpu", "sharing": sharing[node]})
+        threads = max(1, int(cpus.get(node, 1)) // sharing[node])
+        openings.append((handle, name, handle.open.remote(own.model_dump_json(), threads)))
+    return [Placed(handle, name, _member(opening, name)) for handle, name, opening in openings]
 
 
 def _one_per_gpu() -> list[dict[str, object]]:
@@ -66,13 +57,6 @@ def _one_per_node(cpus: dict[str, float]) -> list[dict[str, object]]:
     return [{"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)} for node in nodes]
 
 
-def _start(places: list[dict[str, object]]) -> list[Any]:
-    """They are not detached, so Ray ends them when this process dies."""
-    ray.cloudpickle.register_pickle_by_value(sys.modules[actor.__name__])
-    remote: Any = ray.remote(actor.Actor)
-    return [remote.options(num_cpus=0, max_concurrency=_CALLS_AT_ONCE, **place).remote() for place in places]
-
-
 def _identify(reference: Any) -> tuple[str, str]:
     node, name, digest = _get(reference, _START_SECONDS, "An actor on the Ray cluster")
     remedy = "Install the same kernelagent as here into the Python environment that runs Ray on every node."
@@ -85,8 +69,8 @@ def _identify(reference: Any) -> tuple[str, str]:
 
 def _member(opening: Any, name: str) -> Member:
     answer = Answer.model_validate_json(_get(opening, _OPEN_SECONDS, f"The evaluator on the Ray node {name}"))
-    if answer.failure:
-        raise MachineError(f"On the Ray node {name}: {answer.failure.message}")
+    if answer.error:
+        raise MachineError(f"On the Ray node {name}: {answer.error[1]}")
     return Member.model_validate(answer.result)
 
 

@@ -7,7 +7,7 @@ from typing import Unpack
 
 from kernelagent.errors import UsageError
 from kernelagent.sandbox.devices.cluster.connection import Connection
-from kernelagent.sandbox.devices.cluster.messages import Call, Join, Member
+from kernelagent.sandbox.devices.cluster.messages import Call, Member, Open
 from kernelagent.sandbox.evaluator import OnStage, Options, Rival
 from kernelagent.schema.preparation import Machine, Preparation
 from kernelagent.schema.profile import Trace
@@ -67,5 +67,5 @@ def join_cluster(
     if device not in ("auto", "cpu", "cuda", "all"):
         raise UsageError(f"With --ray, --device takes auto, cpu, cuda or all, not {device!r}: Ray assigns the GPUs.")
     with closing(Connection(address)) as connection:
-        members = connection.join(Join(address=connection.address, device=device, settings=settings, confined=confined))
+        members = connection.join(Open(address=connection.address, device=device, settings=settings, confined=confined))
         yield [RemoteEvaluator(connection, index, member) for index, member in enumerate(members)]

@@ -4,8 +4,8 @@ import select
 import socket
 import struct
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TypeVar, overload
 
 from pydantic import BaseModel, ValidationError
@@ -35,13 +35,9 @@ class Channel:
 
     def send(self, message: BaseModel, timeout: float | None = None) -> None:
         body = f"{type(message).__name__} {message.model_dump_json()}".encode()
-        try:
+        with _open():
             self.socket.settimeout(timeout)
             self.socket.sendall(_HEADER.pack(len(body)) + body, socket.MSG_NOSIGNAL)
-        except TimeoutError:
-            raise
-        except OSError as error:
-            raise ChannelClosed(str(error)) from None
 
     @overload
     def receive(self, expected: type[A], timeout: float | None = None) -> A: ...
@@ -65,10 +61,8 @@ class Channel:
         raise ChannelClosed("it sent an unexpected message")
 
     def send_fds(self, fds: Sequence[int]) -> None:
-        try:
+        with _open():
             socket.send_fds(self.socket, [b"\0"], fds)
-        except OSError as error:
-            raise ChannelClosed(str(error)) from None
 
     def receive_fds(self, count: int) -> list[int]:
         self.socket.settimeout(None)
@@ -83,17 +77,21 @@ class Channel:
 
     def _read(self, size: int, deadline: float | None) -> bytes:
         data = bytearray()
-        try:
+        with _open():
             while len(data) < size:
                 self.socket.settimeout(None if deadline is None else max(deadline - time.monotonic(), 1e-6))
                 if not (chunk := self.socket.recv(min(size - len(data), 1 << 20))):
                     raise ChannelClosed("the connection was closed")
                 data += chunk
-        except TimeoutError:
-            raise
-        except OSError as error:
-            raise ChannelClosed(str(error)) from None
         return bytes(data)
+
+
+@contextmanager
+def _open() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise error if isinstance(error, TimeoutError) else ChannelClosed(str(error)) from None
 
 
 def readable(fds: Sequence[int], timeout: float) -> list[int]:

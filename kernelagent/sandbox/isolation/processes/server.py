@@ -1,16 +1,15 @@
 """The warm interpreter: imports torch once, then forks a supervisor for each request. It never touches the GPU."""
 
-import fcntl
 import gc
 import importlib
 import os
 import signal
-import sys
 import warnings
 from contextlib import suppress
 from unittest import mock
 
-from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed
+from kernelagent.sandbox.isolation.processes.channel import Channel
+from kernelagent.sandbox.isolation.processes.interpreter import serve_main
 from kernelagent.sandbox.isolation.processes.messages import Ready, Spawn
 from kernelagent.sandbox.isolation.processes.preloading import preload
 from kernelagent.sandbox.isolation.processes.supervisor import fork, supervise
@@ -51,14 +50,5 @@ def _fork_supervisor(channel: Channel) -> None:
         os.close(fd)
 
 
-def main() -> None:
-    # Standard input is a pipe from the main process. Its closing raises SIGIO, even in the midst of an import.
-    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
-    with suppress(ChannelClosed):
-        serve(Channel.from_fd(int(sys.argv[1])))
-    os._exit(0)
-
-
 if __name__ == "__main__":
-    main()
+    serve_main(serve)

@@ -17,10 +17,10 @@ from kernelagent.sandbox.isolation.confinement import linux, watchdog
 from kernelagent.sandbox.isolation.confinement.layers import confine
 from kernelagent.sandbox.isolation.confinement.policy import Limits
 from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClosed, readable
+from kernelagent.sandbox.isolation.processes.interpreter import tail
 from kernelagent.sandbox.isolation.processes.messages import PAUSE, Ended, Spawn, Started
 
 _POLL_SECONDS = 0.05
-_TAIL_BYTES = 2000
 _NICENESS = 10
 """A tenth of the usual share. With less, a build could run out of time on a machine that is busy with other work."""
 
@@ -63,7 +63,7 @@ def supervise(request: Spawn, control_fd: int, pause_line: int, channel: int) ->
         finally:
             os.close(pause_line)  # Or a judge would wait for an answer to its next order.
             status = _end(pid)
-        control.send(Ended(cause=excess or _describe(status), over_limit=bool(excess), output=_tail(output.fileno())))
+        control.send(Ended(cause=excess or _describe(status), over_limit=bool(excess), output=tail(output.fileno())))
         # The scratch folder stays until the main process has taken what it wants.
         os.read(control_fd, 1)
 
@@ -160,8 +160,3 @@ def _end(pid: int) -> int:
 def _describe(status: int) -> str:
     code = os.waitstatus_to_exitcode(status)
     return f"exited with status {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
-
-
-def _tail(output: int) -> str:
-    start = max(0, os.fstat(output).st_size - _TAIL_BYTES)
-    return os.pread(output, _TAIL_BYTES, start).decode(errors="replace").strip()
