@@ -3,8 +3,8 @@ BIN := .venv/bin
 # To use another environment: make test-gpu PYTEST='python3 -m pytest'
 PYTEST := $(BIN)/pytest
 FOR_PYTEST := $(if $(filter file,$(origin PYTEST)),.venv/.installed-dev)
-# The GPU tests in these folders start CUDA in pytest's own process, outside the device's lease.
-UNLEASED := tests/building tests/capturing $(wildcard tests/export tests/*/export)
+# The GPU tests in these places start CUDA in pytest's own process, outside the device's lease.
+UNLEASED := tests/building tests/capturing tests/export tests/prompts/test_hopper.py
 # Or each of the tests' many interpreters compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -7,6 +7,7 @@ from shared_server import sharing_servers
 from trials import LEAKY
 
 from kernelagent.sandbox.devices.gpus import list_gpus
+from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.isolation.processes.warm import Warm
 from kernelagent.schema.settings import JudgeSettings
 
@@ -16,6 +17,7 @@ OPEN = []
 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # Or every collection walks all that the tests have imported.
+    items.sort(key=lambda item: item.path.parent.name in ("agent", "endpoint", "runs"))  # Short files end the run.
     if not list_gpus():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -60,13 +62,25 @@ def warm(environment):
         yield warm
 
 
-@pytest.fixture(scope="session")
-def evaluator(environment):
-    from kernelagent.sandbox.devices.local import LocalEvaluator
-
-    with LocalEvaluator("cpu", JudgeSettings(baseline="eager")) as evaluator:
+def session_evaluator(device):
+    with LocalEvaluator(device, JudgeSettings(baseline="eager")) as evaluator:
         OPEN.append(evaluator)
         yield evaluator
+
+
+@pytest.fixture(scope="session")
+def evaluator(environment):
+    yield from session_evaluator("cpu")
+
+
+@pytest.fixture(scope="session")
+def gpu_evaluator(environment):
+    yield from session_evaluator("cuda")
+
+
+@pytest.fixture(params=["evaluator", pytest.param("gpu_evaluator", marks=pytest.mark.gpu)], ids=["cpu", "cuda"])
+def either(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="module", autouse=True)

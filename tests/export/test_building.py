@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,11 +47,17 @@ def test_with_no_compiler_the_cache_serves_and_else_the_reference(monkeypatch):
         assert any("can't be built" in str(each.message) for each in caught) != served
 
 
+BARE = re.search(r'SOURCE = r"""(.*?)"""', CANDIDATE, re.S)[1]
+COUNTERS = {
+    10: '#include <pybind11/pybind11.h>\nint n = 10;\nPYBIND11_MODULE(same, m) { m.def("next", [] { return n++; }); }',
+    20: BARE.replace("calls = 0", "calls = 20").replace('"count"', '"next"'),
+}
+
+
 def test_two_extensions_of_one_name_and_a_copy_for_each_device():
     def load(number, index):
-        source = f"#include <pybind11/pybind11.h>\nint n = {number};\n"
-        source += 'PYBIND11_MODULE(same, m) { m.def("next", [] { return n++; }); }'
-        return building.loader("", torch.device("cpu", index))("same", source, no_implicit_headers=True)
+        """Only pybind11 remembers a module by its name. It takes seconds to compile, so the other does without."""
+        return building.loader("", torch.device("cpu", index))("same", COUNTERS[number], no_implicit_headers=True)
 
     assert [load(*each).next() for each in [(10, 0), (20, 0), (10, 0), (10, 1)]] == [10, 20, 11, 10]
 
