@@ -72,9 +72,9 @@ def _class_source(cls: type) -> str | None:
         with suppress(SyntaxError):
             for node in ast.walk(ast.parse("".join(lines))):
                 if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
-                    start, end = (node.decorator_list or [node])[0].lineno, node.end_lineno or 0
-                    if not line or start <= line <= end:
-                        return "".join(lines[start - 1 : end])
+                    start = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+                    if not line or start <= line <= (node.end_lineno or 0):
+                        return "".join(lines[start - 1 : node.end_lineno])
     return None
 
 
