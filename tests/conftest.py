@@ -11,6 +11,7 @@ from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.isolation.processes.warm import Warm
 from kernelagent.schema.settings import JudgeSettings
 
+gc.set_threshold(50_000)  # Importing torch and transformers otherwise sets off hundreds of collections.
 OPEN = []
 """The session's evaluators."""
 
@@ -35,6 +36,7 @@ def environment(tmp_path_factory):
             if name.startswith(("OPENAI_", "KERNELAGENT_")) and not name.startswith("KERNELAGENT_TEST_"):
                 patch.delenv(name)
         patch.setenv("KERNELAGENT_CACHE", str(cache))
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("hasty")), prepend=":")
         patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Spares a compiled probe for each vector extension.
         if not list_gpus():
             # No test asserts a time, so test processes need not queue for the CPU. A GPU's lease they all share.

@@ -22,6 +22,7 @@ from kernelagent.sandbox.devices.lease import _in_this_process, lease
 from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.isolation.confinement import landlock, layers
 from kernelagent.sandbox.isolation.confinement.watchdog import all_pids, children
+from kernelagent.sandbox.isolation.processes.warm import Server
 from kernelagent.schema.settings import JudgeSettings, cache_folder
 
 PROBE = """
@@ -79,7 +80,9 @@ def test_the_probe_can_do_everything_when_nothing_confines_it(probe):
     assert scope["allowed"] == sorted(scope["actions"])
 
 
-def test_workers_judges_and_compilers_are_confined(probe, tmp_path):
+def test_workers_judges_and_compilers_are_confined(probe, tmp_path, monkeypatch):
+    # The shared interpreter is older than the canary variable.
+    monkeypatch.setattr("kernelagent.sandbox.isolation.processes.warm.Server", Server)
     report = f"{probe}\nraise RuntimeError(allowed)"
     with LocalEvaluator("cpu", JudgeSettings(baseline="eager")) as evaluator:
         assert_verdict(evaluator.evaluate(LEAKY, report, 1), "runtime_error", "RuntimeError: ['scratch']")
@@ -129,7 +132,10 @@ def test_a_missing_layer_is_refused_and_the_flag_is_named(monkeypatch):
 
 RUNAWAYS = {
     "segfault": ("import ctypes; ctypes.string_at(8)", "Segmentation fault"),
-    "memory_hog": ("hoard = [torch.ones(1 << 26) for _ in range(48)]; time.sleep(30)", "GiB of host memory"),
+    "idle_and_then_a_memory_hog": (
+        "time.sleep(0.5); hoard = [torch.ones(1 << 26) for _ in range(48)]; time.sleep(30)",
+        "GiB of host memory",
+    ),
     "children": (
         "import subprocess; [subprocess.Popen(['sleep', '60']) for _ in range(99)]; time.sleep(30)",
         "processes",
@@ -144,9 +150,8 @@ IS_SOCKET = "def is_socket(fd): return os.path.realpath(f'/proc/self/fd/{fd}').c
 
 @pytest.mark.parametrize("name", RUNAWAYS)
 def test_a_runaway_costs_one_verdict(evaluator, name, monkeypatch):
-    monkeypatch.setattr(
-        "kernelagent.sandbox.devices.local.host_memory", lambda: 4 << 30
-    )  # Filling a large one takes long.
+    # Filling a large one takes long.
+    monkeypatch.setattr("kernelagent.sandbox.devices.local.host_memory", lambda: 2 << 30)
     forward, mentions = RUNAWAYS[name]
     assert_verdict(judge(evaluator, LEAKY, forward, top=IS_SOCKET), "runtime_error", mentions)
     assert_verdict(judge(evaluator, LEAKY, "return leaky(x) + 1"), "wrong")
@@ -196,7 +201,7 @@ def test_an_endless_loop_and_killed_helpers_cost_no_more_than_a_verdict(environm
 
 def test_a_hung_compiler_is_a_timeout(warm):
     builder = Builder(warm, None, cache_folder(), limit=3)
-    request = BuildRequest.from_call("hang", "void f() {}", functions=["f"], extra_ldflags=["; sleep 600"])
+    request = BuildRequest.from_call("hang", "void f() {}", no_implicit_headers=True, extra_ldflags=["; sleep 600; true"])
     assert builder.build(request).status == "timeout"
 
 

@@ -20,7 +20,7 @@ from kernelagent.sandbox.isolation.processes.channel import Channel, ChannelClos
 from kernelagent.sandbox.isolation.processes.interpreter import tail
 from kernelagent.sandbox.isolation.processes.messages import PAUSE, Ended, Spawn, Started
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.05, 0.2
 _NICENESS = 10
 """A tenth of the usual share. With less, a build could run out of time on a machine that is busy with other work."""
 
@@ -111,18 +111,19 @@ def _give_way() -> None:
 
 def _watch(pid: int, control: int, pause_line: int, scratch: Path, output: int, limits: Limits) -> str | None:
     """Returns when the process has ended or is to be ended; with the cause, if it broke a limit."""
-    fds, members, last_used = [control, pause_line], [pid], 0.0
+    fds, members, used, is_idle = [control, pause_line], [pid], 0.0, False
     for tick in itertools.count(1):
-        ready = readable(fds, _POLL_SECONDS)
+        ready = readable(fds, _IDLE_POLL_SECONDS if is_idle else _POLL_SECONDS)
         if control in ready or os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             break
         if pause_line in ready and not _obey(pause_line, pid):
             fds.remove(pause_line)
         # Frequent pauses mean that a clock is running, which a look at the limits would disturb. And a look reads
         # all of /proc, which is wasted on a lone process that has not run since the last, such as an idle judge.
-        used = watchdog.cpu_time(pid)
-        if tick % 16 == 0 or not (ready or (used == last_used and members == [pid])):
-            members, last_used = watchdog.members_of(pid), used
+        now = watchdog.cpu_time(pid)
+        is_idle = not ready and now == used and members == [pid]
+        if tick % 16 == 0 or not (ready or is_idle):
+            members, used = watchdog.members_of(pid), now
             if cause := watchdog.excess(members, output, limits):
                 return cause
         if tick % 16 == 0 and (cause := watchdog.scratch_excess(scratch, limits)):

@@ -19,6 +19,7 @@ from kernelagent.sandbox.toolchain import newer_runtime
 from kernelagent.schema.task import Task
 from kernelagent.tasks.files import imported_modules
 
+_SERVER = "kernelagent.sandbox.isolation.processes.server"
 _START_SECONDS = 600
 _END_SECONDS = 30
 _INHERITED = ["PATH", "LD_LIBRARY_PATH", "TMPDIR", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "CXX", "CC"]
@@ -80,8 +81,6 @@ class Child:
 class Server:
     """The interpreter that forks, which is started again if it is lost."""
 
-    module = "kernelagent.sandbox.isolation.processes.server"
-
     def __init__(self, environment: dict[str, str]) -> None:
         self._environment, self._lock, self._closed = environment, threading.Lock(), False
         self._start()
@@ -103,7 +102,7 @@ class Server:
             self._stop()
 
     def _start(self) -> None:
-        self.process, self._channel = start_interpreter(self.module, self._environment)
+        self.process, self._channel = start_interpreter(_SERVER, self._environment)
         self._ready = False
 
     def _stop(self) -> None:
