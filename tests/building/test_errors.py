@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from kernelagent.sandbox.build import binding, diagnostics, environment, fast
+from kernelagent.sandbox.build import binding, commands, diagnostics, environment, fast, genuine_errors
 from kernelagent.sandbox.build.builder import Builder
 from kernelagent.sandbox.build.job import Job
 from kernelagent.sandbox.build.names import declared_in
@@ -36,9 +36,27 @@ def cpp(body):
     return BuildRequest.from_call("failing", f"torch::Tensor run(torch::Tensor x) {{\n{body}\n}}", functions=["run"])
 
 
+DONE = {}
+
+
+def run_once(command):
+    """Most of these sources differ in one file of three. The same command on the same text ends the same way."""
+    if not (sources := [Path(word) for word in command if word.endswith((".cpp", ".cu"))]):
+        return commands.run(command)
+    made = [Path(word) for word in command if word.endswith(".o")]
+    if (key := (*command, sources[0].read_text())) not in DONE:
+        DONE[key] = commands.run(command), {file: file.read_bytes() for file in made if file.exists()}
+    outcome, files = DONE[key]
+    for file, content in files.items():
+        file.write_bytes(content)
+    return outcome
+
+
 @pytest.fixture
-def attempt(cuda_builder):
+def attempt(cuda_builder, monkeypatch):
     """The fast path alone, in this process, so that a fall-back shows without a stock build's minute."""
+    for module in (fast, genuine_errors):
+        monkeypatch.setattr(module, "run", run_once)
 
     def attempt(request):
         headers = cuda_builder._headers_for(request)

@@ -201,7 +201,9 @@ def test_an_endless_loop_and_killed_helpers_cost_no_more_than_a_verdict(environm
 
 def test_a_hung_compiler_is_a_timeout(warm):
     builder = Builder(warm, None, cache_folder(), limit=3)
-    request = BuildRequest.from_call("hang", "void f() {}", no_implicit_headers=True, extra_ldflags=["; sleep 600; true"])
+    request = BuildRequest.from_call(
+        "hang", "void f() {}", no_implicit_headers=True, extra_ldflags=["; sleep 600; true"]
+    )
     assert builder.build(request).status == "timeout"
 
 
