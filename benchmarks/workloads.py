@@ -23,7 +23,7 @@ _CUDA = """
 #include <c10/cuda/CUDAStream.h>
 __global__ void clip_and_scale(const float* x, float* y, long n) {
     for (long i = blockIdx.x * (long)blockDim.x + threadIdx.x; i < n; i += (long)gridDim.x * blockDim.x)
-        y[i] = fmaxf(x[i], 0.f) * 0.25f;
+        y[i] = (x[i] < 0 ? 0 : x[i]) * 0.25f;
 }
 torch::Tensor finish(torch::Tensor x) {
     auto y = torch::empty_like(x);

@@ -52,6 +52,11 @@ class Instance:
         self.forward = module if has_hooks or type(module).__call__ is not nn.Module.__call__ else module.forward
         self.conforms: dict[object, bool] = {}
 
+    def shorten_lookups(self) -> None:
+        """A module finds a weight or a submodule only after the usual lookup has failed, which takes a microsecond."""
+        for part in self.module.modules():
+            vars(part).update(part._parameters | part._modules)
+
     def share(self, weights: dict[str, Tensor]) -> None:
         for name in weights.keys() & self.places.keys():
             own = follow(self.module, self.places[name])
@@ -87,6 +92,7 @@ class Pool:
     def __init__(self, export: Any, weights: list[Tensor], device: torch.device) -> None:
         self.export, self.device, self.addresses = export, device, [weight.data_ptr() for weight in weights]
         self.weights = {name: weight.data for name, weight in zip(export.reference.names, weights, strict=True)}
+        self.default_stream: object = None
         self.in_graphs: list[Instance] = []  # They live as long as the weights, which those graphs read too.
         self.reset(None)
 
@@ -94,16 +100,21 @@ class Pool:
         self.stamp, self.objection, self.is_compared = stamp, "", False
         self.free: dict[object, Instance] = {}
         self.captured: dict[object, Instance] = {}
+        self.repeats: dict[object, tuple[Instance, object, dict[str, Layout]]] = {}
+        """For eager calls on the default stream that are like an earlier one, and need no further look."""
 
-    def run(self, inputs: Any, size: object, layouts: dict[str, Layout], in_operator: bool) -> Any:
+    def run(self, inputs: Any, size: object, layouts: dict[str, Layout], in_operator: bool, call: object) -> Any:
+        """`call` is the key under which it may be repeated, or None."""
         lacks, stream = self.export.verified.lacks, None
         if self.objection:
             raise Unverified(self.objection)
         if (index := self.device.index) is not None:
             if torch.accelerator.current_device_index() != index:
                 with torch.cuda.device(self.device):
-                    return self.run(inputs, size, layouts, in_operator)
-            stream = torch.accelerator.current_stream(index).stream_id  # 0 is the default stream.
+                    return self.run(inputs, size, layouts, in_operator, None)
+            current = torch.accelerator.current_stream(index)
+            if not (stream := current.stream_id):  # 0 is the default stream.
+                self.default_stream = current
             if stream and ("stream" in lacks or "instances" in lacks):
                 raise Unverified("the candidate works only on the default stream")
             if stream and torch.cuda.is_current_stream_capturing():
@@ -122,6 +133,8 @@ class Pool:
             caller = torch.cuda.current_stream(self.device) if stream is not None else None
             with ThreadPoolExecutor(1) as thread:
                 instance = self.free[key] = thread.submit(self._warm, instance, caller, inputs, size, layouts).result()
+        if call and not stream and "nan" not in lacks:
+            self.repeats[call] = instance, size, layouts
         return instance(inputs, size, layouts)
 
     def _for_capture(self, size: object) -> Instance:
@@ -129,6 +142,7 @@ class Pool:
             raise Unverified("the candidate can't be captured in a CUDA graph")
         if ready := [key for key, instance in self.free.items() if instance.size == size]:
             self.captured[size] = self.free.pop(ready[-1])
+            self.repeats.clear()
             self.in_graphs.append(self.captured[size])
         elif size not in self.captured and self.export.keeps_tensors.get(self.device) is False:
             self.captured[size] = self.export.instance(self.weights, self.device)  # It has nothing to allocate.

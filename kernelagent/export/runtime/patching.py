@@ -18,6 +18,7 @@ from kernelagent.export.runtime.caches import is_static, layer_of, store, tensor
 from kernelagent.export.runtime.calls import Role
 from kernelagent.export.runtime.candidates import Pool
 from kernelagent.export.runtime.facts import Unverified
+from kernelagent.export.runtime.guard import outline
 from kernelagent.export.runtime.likeness import alike, class_difference
 from kernelagent.export.runtime.reference import NO_SETTINGS, original_class, steps_to
 from kernelagent.export.runtime.serving import Export, refusal, warn_once
@@ -54,7 +55,7 @@ class Watch:
         try:
             return (
                 module is self.module
-                and list(map(len, self._tables)) == self._lengths
+                and [*map(len, self._tables)] == self._lengths
                 and all(map(operator.is_, map(operator.getitem, self._owners, self._keys), self._values))
                 and (not self._versions or all(x._version == version for x, version in self._versions))
             )
@@ -154,10 +155,15 @@ class Patch:
 
     def _serve(self, inputs: Any) -> tuple[Any, str | None]:
         weights, pool = self.weights, self.pool
+        call = (self.unlike, torch.get_default_dtype(), torch.is_inference_mode_enabled(), *map(outline, inputs))
         try:
             if not (pool and weights and pool.addresses == [*map(Tensor.data_ptr, weights)]):
                 pool = self.pool = self.export.pool(weights, inputs)
-            return self.export.serve(pool, inputs, weights, self.loads, self.unlike, False), None
+            elif (repeat := pool.repeats.get(call)) and (
+                pool.default_stream is None or torch.accelerator.current_stream() == pool.default_stream
+            ):
+                return repeat[0](inputs, repeat[1], repeat[2]), None
+            return self.export.serve(pool, inputs, weights, self.loads, self.unlike, call), None
         except Unverified as error:
             return None, str(error)
 
@@ -213,7 +219,7 @@ class Accelerated(nn.Module):
     _exports: tuple[Patch, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or "forward" not in self.__dict__:
+        if torch.compiler.is_dynamo_compiling() or "forward" not in self.__dict__ or torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)
         first = self._exports[0]
         before = sum(patch.served for patch in self._exports) + first.fallbacks.total()

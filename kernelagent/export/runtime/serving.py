@@ -88,7 +88,7 @@ class Export:
             raise Unverified(f"A compiled model can't take this call: {reason}. Unpatch that module.")
         try:
             with self.lock:
-                output = self.serve(self.pool(weights, inputs), inputs, weights, loads, "", in_operator=True)
+                output = self.serve(self.pool(weights, inputs), inputs, weights, loads, "", None)
         except Unverified as error:
             if strict:
                 raise refusal(str(error)) from error
@@ -143,7 +143,8 @@ class Export:
             pool = self.pools[key] = Pool(self, weights, device)
         return pool
 
-    def serve(self, pool: Pool, inputs: Any, weights: Any, loads: int, unlike: str, in_operator: bool) -> Any:
+    def serve(self, pool: Pool, inputs: Any, weights: Any, loads: int, unlike: str, call: object) -> Any:
+        """`call` is None inside the operator."""
         key = (outline(inputs), pool.device, unlike, torch.get_default_dtype())
         if (plan := self.plans.get(key)) is None:
             if len(self.plans) > _KEPT_OUTLINES:
@@ -156,7 +157,7 @@ class Export:
         stamp = self.packs and [0 if x.is_inference() else x._version for x in weights[: self.reference.first_state]]
         if pool.stamp != (stamp, loads):
             pool.reset((stamp, loads))
-        return pool.run(inputs, plan[0], plan[1], in_operator)
+        return pool.run(inputs, plan[0], plan[1], call is None, None if self.packs or self.twins else call)
 
     def _plan(self, inputs: Any, device: torch.device, unlike: str) -> tuple[object, dict[str, Layout]] | str:
         if torch.get_default_dtype() not in (self.reference.default_dtype, torch.float32):
@@ -192,7 +193,10 @@ class Export:
         if self.failure or (self.instances and "instances" in self.verified.lacks):
             raise Unverified(self.failure or "a second instance of the candidate would disturb the first")
         self.instances += 1
-        return Instance(self, weights, device)
+        instance = Instance(self, weights, device)
+        if not self.packs:
+            instance.shorten_lookups()
+        return instance
 
     def failed(self, error: Exception) -> str:
         """No other layer tries again, since a build that fails can take a minute."""
