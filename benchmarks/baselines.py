@@ -9,12 +9,15 @@ import json
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from workloads import extension
 
+from kernelagent.sandbox.devices import gpus
+from kernelagent.sandbox.devices.lease import lease
 from kernelagent.sandbox.devices.local import LocalEvaluator
 from kernelagent.sandbox.evaluator import new_seed
 from kernelagent.schema.settings import JudgeSettings
@@ -45,7 +48,10 @@ def best(paths: list[Path]) -> None:
     ):
         preparations = list(pool.map(evaluator.autotune, tasks))
         print(f"{evaluator.machine.name}: all baselines after {time.monotonic() - start:.0f} s", flush=True)
-        theirs = {each["task"]: each["ms"] for each in map(json.loads, script.communicate()[0].splitlines())}
+        script.stdout.readline()  # It has compiled.
+        with lease(gpus.choose("cuda").uuid, threading.Event()):
+            script.stdin.close()
+            theirs = {each["task"]: each["ms"] for each in map(json.loads, script.stdout)}
         for path, task, preparation in zip(paths, tasks, preparations, strict=True):
             print(path.name, "ours", preparation.baselines_ms, "the script's", theirs[str(path)], flush=True)
             verdict = evaluator.evaluate(task, task.source + extension("cuda") + SAME_WORK, new_seed(), quick=True)

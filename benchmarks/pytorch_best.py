@@ -2,7 +2,7 @@
 
 python benchmarks/pytorch_best.py TASK... < /dev/null
 
-It compiles at once, and times them when its standard input ends.
+It compiles at once, says so, and times them when its standard input ends.
 """
 
 import json
@@ -50,6 +50,7 @@ def measure(path, compiled, alone):
         each(*inputs)
     torch.cuda.synchronize()
     compiled.wait()
+    compiled.wait()  # For the word to begin.
     with alone:
         times = {name: milliseconds(lambda each=each: each(*inputs)) for name, each in models.items()}
         times |= {f"{name}+graph": milliseconds(graphed(each, inputs)) for name, each in models.items()}
@@ -62,6 +63,8 @@ if __name__ == "__main__":
     processes = [context.Process(target=measure, args=(path, *shared)) for path in sys.argv[1:]]
     for process in processes:
         process.start()
+    shared[0].wait()
+    print("compiled", flush=True)
     sys.stdin.read()
     shared[0].wait()
     for process in processes:

@@ -117,6 +117,8 @@ class Preparation(BaselineTimes, BaseModel):
     """The kinds of input that candidates are checked on."""
     advice: dict[str, str] = {}
     """For the prompt: what it takes to be right on each of those, by its description."""
+    disturbed: bool = False
+    """Another program used the device, so the times and the floor may be far off."""
     autotuned: bool = False
     """The slow baselines have been tried, and the others timed again with cuDNN's own tuning."""
     uses_tf32: bool | None = None

@@ -142,7 +142,7 @@ def test_a_candidate_and_its_rival_are_replayed_against_graphs_and_tf32(gpu_eval
         ("with torch.cuda.stream(torch.cuda.default_stream()):\n    return leaky(x)", ""),
         ("y = leaky(x)\ntorch.cuda.synchronize()\nreturn y", ""),
         ("return F.leaky_relu(x, 0.125) if torch.cuda.is_current_stream_capturing() else leaky(x)", "its extension"),
-        ("torch.cuda.is_current_stream_capturing() and os._exit(3)\nreturn leaky(x)", "crashes"),
+        ("torch.cuda.is_current_stream_capturing() and os._exit(3)\nreturn leaky(x)", "status 3"),
     ],
 )
 def test_what_cannot_be_replayed_is_still_correct(gpu_evaluator, forward, obstacle):

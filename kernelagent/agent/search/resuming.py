@@ -40,6 +40,8 @@ def adopt_bench(store: Store, bench: Bench, observer: Observer) -> None:
         observer.note("An earlier version judged the run's candidates, on fewer checks, so they are judged again.")
     elif then.user_digest != now.user_digest:
         observer.note("The run's candidates were not checked on these tensors, so they are judged again.")
+    elif then.disturbed and not now.disturbed:
+        observer.note("Another program used the device when the run's baselines were timed, so all is measured again.")
     else:
         return
     store.change_bench(bench)

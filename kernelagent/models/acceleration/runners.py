@@ -106,11 +106,10 @@ class Runners:
         self._at_once = max(1, int(room))
 
     def hold(self, ways: Sequence[Way]) -> list[Runner]:
-        """Ends the processes of all other ways. One that fails to load has an `error`."""
-        for runner in self._held:
-            if runner.way not in ways:
-                runner.close()
-        self._held = [runner for runner in self._held if runner.way in ways]
+        """Other ways stay loaded as far as there is room. One that fails to load has an `error`."""
+        others = [runner for runner in reversed(self._held) if runner.way not in ways]
+        for runner in others[self._at_once - len(ways) :]:
+            self.drop(runner)
         due = [way for way in ways if all(runner.way != way for runner in self._held)]
         new = [Runner(self._warm, way, self._order(way, len(due))) for way in due]
         self._held += new
@@ -120,6 +119,16 @@ class Runners:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         return [next(runner for runner in self._held if runner.way == way) for way in ways]
+
+    def load_ahead(self, ways: Sequence[Way]) -> None:
+        """Those that will probably be wanted, as far as there are cores to spare."""
+        self.hold(
+            [way for index, way in enumerate(ways) if way not in ways[:index]][: min(self._at_once, host_cores() // 2)]
+        )
+
+    def drop(self, runner: Runner) -> None:
+        runner.close()
+        self._held.remove(runner)
 
     def measure(self, ways: Sequence[Way], outputs: Path | None = None, *, timed: bool = True) -> list[Runner]:
         """In turns, as far as they fit the device together. Those with kernels are compared with `outputs`."""

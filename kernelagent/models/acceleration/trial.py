@@ -31,9 +31,18 @@ class Trial:
         self.rejected: dict[str, str] = {}
 
     def run(self, observer: Observer) -> Outcome:
+        observer.stage("Loading and compiling the patched workload")
+        setting, whole = self._baseline.setting, self._way(self._baseline.setting, self.kept)
+        uncompiled = [
+            Way(self._plain),
+            self._way(self._uncompiled, self.kept),
+            whole._replace(pretend=bool(setting.uncompiled)),
+        ]
+        self._runners.load_ahead(
+            [*uncompiled, self._baseline, whole, *(self._without_each(setting) if self.kept[1:] else [])]
+        )
         observer.stage("Comparing the patched model's outputs with those of a run in higher precision")
         self._record()
-        setting = self._baseline.setting
         if self._drop_inaccurate():
             observer.stage("Timing the patched workload")
             setting = self._fastest_setting()
@@ -56,11 +65,12 @@ class Trial:
         return render([self._kernels[task].checked for task in tasks], self._usage(tasks, setting))
 
     def _record(self) -> None:
+        (runner,) = self._runners.hold([Way(self._plain)])
         try:
-            self._runners.hold([Way(self._plain)])[0].ask(m.Record(file=self._outputs), m.Done)
+            runner.ask(m.Record(file=self._outputs), m.Done)
         except Failed as failure:
             raise TaskError(f"The workload fails without any kernel. {failure}") from None
-        self._runners.hold([])  # Its model is in higher precision now.
+        self._runners.drop(runner)  # Its model is in higher precision now.
 
     def _drop_inaccurate(self) -> bool:
         """One at a time, that without which the error is the least. Says whether any is left."""
@@ -88,7 +98,9 @@ class Trial:
 
     def _success(self, baseline: Runner, patched: Runner) -> Outcome:
         setting = patched.way.setting
-        (counted,) = self._measure(self._way(setting, self.kept)._replace(pretend=True), timed=False)
+        (counted,) = self._measure(
+            self._way(setting, self.kept)._replace(pretend=bool(setting.uncompiled)), timed=False
+        )
         calls = counted.compared.served + sum(counted.compared.fallbacks.values()) if counted.compared else 0
         return Outcome(
             rejected=self.rejected,

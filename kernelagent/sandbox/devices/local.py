@@ -108,6 +108,7 @@ class LocalEvaluator:
                 if (profile := prepared.preparation.profile) and not busy:
                     self._rates = profile.rates
                 prepared.preparation.notes += busy
+                prepared.preparation.disturbed = bool(busy)
                 judge.prepared = prepared
         return judge.prepared.preparation
 
