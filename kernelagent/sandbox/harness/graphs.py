@@ -1,5 +1,6 @@
 """Captures calls in CUDA graphs, so that they can be timed without their launches."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,7 +34,7 @@ class Replay:
         self._graph, self._launch = torch.cuda.CUDAGraph(), _replay
         torch.cuda.synchronize()
         try:
-            with torch.cuda.stream(torch.cuda.Stream()), warnings.catch_warnings(action="ignore"):
+            with torch.cuda.stream(_side_stream()), warnings.catch_warnings(action="ignore"):
                 # Libraries set themselves up for each stream, and may wait for the device to do so.
                 with afresh(step, batch[0]) as call:
                     call()
@@ -70,6 +71,12 @@ class Replay:
                 self._graph.capture_end()
             except RuntimeError as error:
                 raise CaptureFailed(_cause(error.__context__ or error)) from None
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    """One for all captures, since a wait for the device looks at every stream that has been used."""
+    return torch.cuda.Stream()
 
 
 def copy_inputs(source: Inputs, target: Inputs) -> None:
