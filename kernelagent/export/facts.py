@@ -37,6 +37,7 @@ def facts_of(run: Run, here: Bench, verdict: Verdict) -> dict[str, str]:
     listed = [f"({each.size!a}, {_layouts([*each.inputs, *_tensors(each.outputs)], {})})" for each in known.sizes]
     return {name: ascii(value) for name, value in plain.items()} | {
         "dtype": _dtype(dtype) if dtype else "None",
+        "autocast": _dtype(known.autocast) if known.autocast else "None",
         "sizes": f"lambda given: {_sizes(known)}",
         "layouts": f"lambda size: {_layouts([*known.inputs, *_tensors(known.outputs)], forms)}",
         "listed": f"[{', '.join(listed)}]",

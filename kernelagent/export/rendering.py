@@ -46,6 +46,8 @@ def render(parts: Sequence[Checked], usage: Sequence[str] = ()) -> str:
     environment.filters |= {"comment": comment, "literal": literal, "repr": ascii, "escaped": _escaped}
     template = resources.files(__package__).joinpath("module.py.jinja").read_text(encoding="utf-8")
     cast = f", after .to(torch.{settings.dtype})" if settings.dtype else ""
+    autocast = parts[0].here.preparation.autocast
+    cast = (f" and autocast to {autocast}" if autocast else "") + cast
     return environment.from_string(template).render(
         parts=[_fields(part, inliner, f"_{number}" if usage else "") for number, part in enumerate(parts, 1)],
         usage="\n".join(usage).splitlines(),

@@ -114,6 +114,26 @@ def test_frozen_weights_are_packed_again_in_a_compiled_parent():
         assert_served(compiled, plain)
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_task_with_autocast_is_served_under_that_autocast_alone(backend):
+    half = [PREPARATION.outputs[0].model_copy(update={"dtype": "bfloat16"})]
+    preparation = PREPARATION.model_copy(update={"autocast": "bfloat16", "outputs": half})
+    code = ANY_SIZE.replace("y = weight @ x.t()", "y = (half := weight @ x.t())").replace(
+        "y.t()", "y.t().type_as(half)"
+    )
+    model, plain = patched(imported(rendered(code, preparation=preparation)), 1)
+    call, x = torch.compile(model[0], fullgraph=True, backend=backend) if backend else model[0], torch.randn(4, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        call(x, 2.0)
+        before = kernel_calls()
+        torch.testing.assert_close(call(x, 2.0), plain[0](x, 2.0), atol=0.03, rtol=0.02)
+    with pytest.warns(match="not called under autocast to torch.bfloat16"):
+        for enabled in (True, False):
+            with torch.autocast("cpu", torch.float16, enabled=enabled):
+                torch.testing.assert_close(call(x, 2.0), plain[0](x, 2.0))
+    assert kernel_calls() == before + 1
+
+
 def test_a_written_input_and_the_references_containers():
     source = """import collections, torch
 Pair = collections.namedtuple("Pair", "low high")

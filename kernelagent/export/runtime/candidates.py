@@ -158,7 +158,7 @@ class Pool:
         if stream is not None:
             torch.cuda.set_stream(stream)  # And so its device, for this thread.
             stream.query()  # A new thread has no CUDA context until its first call.
-        with torch.no_grad():
+        with torch.no_grad(), reference.autocast():
             before = [tensor.clone() for tensor in state]
 
             def tried(call: Any) -> tuple[Any, list[Tensor]]:

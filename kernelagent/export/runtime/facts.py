@@ -26,6 +26,7 @@ class Verified(NamedTuple):
     capabilities: list[tuple[int, ...]]
     mode: str
     dtype: Any  # What the model and its floating inputs were cast to, or None.
+    autocast: Any  # The dtype of the autocast that it was called under, or None.
     tolerance: float
     lacks: list[str]  # Of a drop-in's properties: stream, capture, instances, weights, nan.
     replays: bool  # The candidate was seen to work in a CUDA graph.

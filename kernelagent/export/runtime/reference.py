@@ -1,6 +1,7 @@
 """The task's `Model` as it was verified, and whether a module of the user's is the same or only looks like it."""
 
 import ast
+import contextlib
 import copy
 import enum
 import functools
@@ -83,6 +84,13 @@ class Reference:
         casts = {torch.float32: model.float, torch.float16: model.half, torch.bfloat16: model.bfloat16}
         return casts[self.verified.dtype]() if self.verified.dtype else model
 
+    def autocast(self) -> Any:
+        """The verified one, for a new thread or the inside of an operator, which do not have the caller's."""
+        device, dtype = self.verified.device, self.verified.autocast
+        if dtype or torch.is_autocast_enabled(device):
+            return torch.autocast(device, dtype, enabled=bool(dtype), cache_enabled=False)
+        return contextlib.nullcontext()
+
     def with_weights(self, weights: list[Tensor]) -> Any:
         swaps = {id(follow(self.model, steps)): x for steps, x in zip(self.steps, weights, strict=True)}
         return copy.deepcopy(self.model, swaps)
@@ -103,10 +111,11 @@ class Reference:
             return None
 
     def _on_meta(self, size: Size) -> tuple[Any, Any]:
-        dtype, inputs = self.verified.dtype, self.example(**size)
+        """The meta device has no autocast to reconcile dtypes, so there one stands for all."""
+        dtype, inputs = self.verified.autocast or self.verified.dtype, self.example(**size)
         casts = {id(x): x.to(dtype) if dtype and x.is_floating_point() else x.detach() for x in tensors_in(inputs)}
         model = self.with_weights([follow(self.model, steps).to(META) for steps in self.steps])
-        return model, copy.deepcopy(inputs, casts)
+        return model.to(dtype) if self.verified.autocast else model, copy.deepcopy(inputs, casts)
 
     def _operations(self, changes: tuple[tuple[Steps, Any], ...]) -> list[str] | None:
         """What it does at the listed sizes, with these attributes changed. None if it can't run on the meta device."""

@@ -86,14 +86,15 @@ class Export:
         inputs = nested(self.nesting, given)
         if reason := self.reference.first_read(unlike, sized):  # The task's Model would be wrong too.
             raise Unverified(f"A compiled model can't take this call: {reason}. Unpatch that module.")
-        try:
-            with self.lock:
-                output = self.serve(self.pool(weights, inputs), inputs, weights, loads, "", None)
-        except Unverified as error:
-            if strict:
-                raise refusal(str(error)) from error
-            warn_once(str(error))
-            output = self.reference.with_weights([weight.detach() for weight in weights])(*inputs)
+        with self.reference.autocast():
+            try:
+                with self.lock:
+                    output = self.serve(self.pool(weights, inputs), inputs, weights, loads, "", None)
+            except Unverified as error:
+                if strict:
+                    raise refusal(str(error)) from error
+                warn_once(str(error))
+                output = self.reference.with_weights([weight.detach() for weight in weights])(*inputs)
         # An operator's outputs share no memory with its arguments or each other.
         leaves, taken, outputs = flat(output, "output"), [x.untyped_storage() for x in tensors + weights], []
         for name in self.verified.outputs:
