@@ -225,3 +225,9 @@ __device__ __forceinline__ void wgmma_wait(Arrays&... registers) {
 }
 
 }  // namespace hopper
+// A later include of torch's must not meet them, or the build takes the slow path.
+#undef HOPPER_LOAD
+#undef HOPPER_STORE
+#undef HOPPER_FOUR
+#undef HOPPER_TYPED
+#undef HOPPER_WGMMA

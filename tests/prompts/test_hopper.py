@@ -79,7 +79,7 @@ def built(warm):
     request = BuildRequest.from_call(
         "wrappers",
         DECLARATIONS,
-        HOPPER + hopper_recipe() + TWO_PRODUCTS,
+        HOPPER + "#include <c10/cuda/CUDAStream.h>\n" + hopper_recipe() + TWO_PRODUCTS,
         functions=["wgmma_linear", "two_products"],
         extra_cuda_cflags=["-gencode=arch=compute_90a,code=sm_90a"],
     )

@@ -97,7 +97,10 @@ class Build:
 
 
 def _instances(halves: Halves) -> str:
-    """Explicit instantiations of the template kernels that the host's half refers to."""
-    kernel = re.compile(rf"void (\w+::)*({'|'.join(halves.templates)})<")
-    needed = filter(kernel.match, symbols.demangle(symbols.undefined("host.o")))
-    return "".join(f"\ntemplate __global__ {signature};" for signature in needed) + "\n"
+    """Takes the address of each template kernel that the host's half refers to, which instantiates it.
+
+    An explicit instantiation would have to repeat `__grid_constant__`, and a symbol does not show that.
+    """
+    kernel = re.compile(rf"void ((?:\w+::)*(?:{'|'.join(halves.templates)})<.*?>)(\(.*\))")
+    needed = filter(None, map(kernel.fullmatch, symbols.demangle(symbols.undefined("host.o"))))
+    return "".join(f"\nvoid (*kernelagent_instance_{n}){x[2]} = {x[1]};" for n, x in enumerate(needed)) + "\n"

@@ -80,12 +80,14 @@ class _Splitter:
         return "__device__" in item.specifiers and bool(item.specifiers & {"__host__", "constexpr"})
 
     def _includes(self) -> None:
-        defined = False
+        changed: set[str] = set()
         for line in self.source.directives:
             rest = spell(line.tokens[2:])
-            defined |= line.kind in ("define", "undef") and not rest.startswith("_USE_MATH")
+            if line.kind in ("define", "undef") and rest and not rest.startswith("_USE_MATH"):
+                name = line.tokens[2].text
+                changed = changed | {name} if line.kind == "define" else changed ^ {name}
             if line.kind == "include" and _TORCH_HEADER.match(rest):
-                if defined:
+                if changed:
                     raise Unsupported("a macro may change torch's headers")
                 self.device.erase(line.tokens)
             elif line.kind == "include" and _DEVICE_HEADER.match(rest):

@@ -22,7 +22,8 @@ struct Relu {
 
 namespace {
 template <int BLOCK, Step STEP, typename Function>
-__global__ void __launch_bounds__(BLOCK) apply(Matrix<float> y, const float* __restrict__ bias, Function function) {
+__global__ void __launch_bounds__(BLOCK) apply(
+    const __grid_constant__ Matrix<float> y, const float* __restrict__ bias, Function function) {
     extern __shared__ float row[];
     for (int c = threadIdx.x; c < y.columns; c += BLOCK) {
         row[c] = y.at(blockIdx.x, c);
