@@ -114,7 +114,6 @@ SIZED = {
     ),
     "preparation": PREPARATION.model_copy(
         update={
-            "keeps_inputs": True,
             "spans": {"rows": Span(low=2, high=40)},
             "sizes": [ListedSize(size={"rows": 4}, inputs=PREPARATION.inputs, outputs=PREPARATION.outputs)],
             "forms": [Form(name=name, shape=ROWS, contiguous=True) for name in ("inputs[0]", "output")],

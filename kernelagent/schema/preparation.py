@@ -123,8 +123,6 @@ class Preparation(BaselineTimes, BaseModel):
     """The slow baselines have been tried, and the others timed again with cuDNN's own tuning."""
     uses_tf32: bool | None = None
     """Whether eager, at PyTorch's defaults, was seen to use TF32. None where float64 does not run."""
-    keeps_inputs: bool = False
-    """The reference was seen to leave its inputs as they are."""
     written_inputs: list[str] = []
     """The inputs that it writes to, such as `inputs[4]`."""
     written: list[str] = []

@@ -103,7 +103,7 @@ class Qualification:
         reference.fix_terms()
         if terms.state or terms.backward:
             reference.sampler.forget()
-        facts.keeps_inputs, facts.written, facts.autocast = not terms.mutable, terms.state, terms.autocast
+        facts.written, facts.autocast = terms.state, terms.autocast
         facts.written_inputs = [name for name, index in names.items() if index in terms.mutable]
         facts.gradients, facts.upstream = [*terms.input_gradients, *terms.weight_gradients], terms.upstream
 

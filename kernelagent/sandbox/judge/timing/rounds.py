@@ -83,6 +83,7 @@ class Rounds:
         self._on_gpu = examiner.hardware.device.type == "cuda"
         self._idle_ms: list[float] = []
         self._copying_ms = 0.0
+        self._latest: Draw | None = None
         self._undisturbed_ms: float | None = None
         self._replays: dict[str, Replay] = {}
 
@@ -99,7 +100,7 @@ class Rounds:
         self._copying_ms = min(self._time_copying() for _ in range(3)) if self._schedule.draws > 1 else 0
         with self._draws.at_fixed_addresses():
             yield
-        self._replays = {}
+        self._replays, self._latest = {}, None
 
     def capture(self, contender: Contender) -> str:
         """Has it timed as a replay from now on, or returns the obstacle."""
@@ -133,11 +134,19 @@ class Rounds:
 
     def one(self, lineup: Lineup, variant: str | None = None) -> Round:
         """A round in which the candidate's outputs are checked."""
-        candidate = lineup.candidate
-        self._examiner.size, self._examiner.variant = self._task_size.size, variant or candidate.variant
+        self._examiner.size, self._examiner.variant = self._task_size.size, variant or lineup.candidate.variant
         if (draw := self._draws.of(self._examiner.variant)) is None:
             self._examiner.variant, draw = "own", self._draws.own()
-        batch, milliseconds = draw.counted, {}
+        self._latest = draw if lineup.candidate.replay else None
+        return self._round(lineup, draw)
+
+    def repeat(self, candidate: Contender) -> None:
+        """Checks it on the inputs of the latest round of replays."""
+        assert self._latest
+        self._round(Lineup(candidate), self._latest)
+
+    def _round(self, lineup: Lineup, draw: Draw) -> Round:
+        candidate, batch, milliseconds = lineup.candidate, draw.counted, {}
         names = [*lineup.baselines, CANDIDATE, *[RIVAL] * bool(lineup.rival)]
         eager: list[Outputs] = []
         for name in self._chance.sample(names, len(names)):

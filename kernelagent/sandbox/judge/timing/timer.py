@@ -69,6 +69,7 @@ class Timer:
                 if not (is_wrong and self.is_captured):
                     raise
                 self._candidate.replay = False
+                self.rounds.repeat(self._candidate)  # The graph is to blame only if a plain call gets them right.
                 self.obstacle = "a replay gives wrong results, as when a kernel is not launched on the current stream"
                 self._later = self._measure(lineup, _QUICK_REPLAYS)
 
