@@ -26,6 +26,8 @@ def facts_of(run: Run, here: Bench, verdict: Verdict) -> dict[str, str]:
         "replays": verdict.graph_ms is not None,
         "written_inputs": known.written_inputs,
         "written": known.written,
+        "gradients": known.gradients,
+        "upstream": known.upstream,
         "skipped": known.skipped_variants,
         "inputs": {value.name: value.dtype if value.shape is None else len(value.shape) for value in known.inputs},
         "outputs": [value.name for value in _tensors(known.outputs)],

@@ -26,6 +26,7 @@ def header_lines(run: Run, attempt: Attempt, preparation: Preparation, lacks: li
     assert verdict is not None and attempt.code is not None
     cuda = f", CUDA {machine.cuda}" if machine.kind == "cuda" else ""
     terms = f"{settings.mode} mode" + (f", cast to {settings.dtype}" if settings.dtype else "")
+    terms += ", with its backward pass" if settings.backward else ""
     terms += f", under autocast to {preparation.autocast}" if preparation.autocast else ""
     lines = [
         f"Task: {run.task.filename}, attempt {attempt.id} of the run begun on {run.header.created:%Y-%m-%d}.",

@@ -18,7 +18,6 @@ from kernelagent.schema.verdict import Verdict
 
 _ENTRY_POINTS = {
     "facts": ["Unverified", "Layout", "Verified"],
-    "serving": ["Export"],
     "patching": ["Accelerated", "make_model_new", "patch_model", "unpatch_model", "stats_of"],
 }
 
@@ -42,16 +41,19 @@ def render(parts: Sequence[Checked], usage: Sequence[str] = ()) -> str:
     for module, names in _ENTRY_POINTS.items():
         for name in names:
             inliner.add(f"kernelagent.export.runtime.{module}", name)
+    file, kind = ("training", "TrainingExport") if settings.backward else ("serving", "Export")
+    inliner.add(f"kernelagent.export.runtime.{file}", kind)
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"comment": comment, "literal": literal, "repr": ascii, "escaped": _escaped}
     template = resources.files(__package__).joinpath("module.py.jinja").read_text(encoding="utf-8")
     cast = f", after .to(torch.{settings.dtype})" if settings.dtype else ""
     autocast = parts[0].here.preparation.autocast
-    cast = (f" and autocast to {autocast}" if autocast else "") + cast
+    under = ["torch.no_grad()"] * (not settings.backward) + [f"autocast to {autocast}"] * bool(autocast)
     return environment.from_string(template).render(
         parts=[_fields(part, inliner, f"_{number}" if usage else "") for number, part in enumerate(parts, 1)],
         usage="\n".join(usage).splitlines(),
-        conditions=f"in {settings.mode} mode under torch.no_grad(){cast}",
+        conditions=f"in {settings.mode} mode{' under ' * bool(under)}{' and '.join(under)}{cast}",
+        kind=kind,
         compilers=" and ".join(sorted({_compilers(part) for part in parts})),
         runtime=inliner,
     )

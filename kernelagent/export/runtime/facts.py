@@ -28,10 +28,12 @@ class Verified(NamedTuple):
     dtype: Any  # What the model and its floating inputs were cast to, or None.
     autocast: Any  # The dtype of the autocast that it was called under, or None.
     tolerance: float
-    lacks: list[str]  # Of a drop-in's properties: stream, capture, instances, weights, nan.
+    lacks: list[str]  # Of a drop-in's properties: stream, capture, instances, weights, nan, function.
     replays: bool  # The candidate was seen to work in a CUDA graph.
     written_inputs: list[str]
     written: list[str]  # The module's own tensors that a call writes to: a cache, running statistics.
+    gradients: list[str]  # The inputs and weights whose gradients were verified.
+    upstream: list[str]  # The outputs that were given one.
     skipped: list[str]  # The task's SKIP_VARIANTS.
     inputs: dict[str, int | str]  # The rank of each tensor, and the type of anything else.
     outputs: list[str]  # The tensors.

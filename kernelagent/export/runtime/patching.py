@@ -190,14 +190,15 @@ class Patch:
         export = self.export
         if export.packs and not (module.frozen if self.frozen is None else self.frozen):
             return "the candidate keeps packed weights (if yours stay as they are, pass or set frozen=True)"
-        if torch.is_grad_enabled() and any(x.requires_grad for x in weights + tensors_in([args, kwargs])):
-            return "gradients are needed (use torch.no_grad())"
         device, autocast = export.verified.device, export.verified.autocast
         if (torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None) != autocast:
             return f"it is not called under autocast to {autocast}" if autocast else "autocast is on"
         if forward_ad.unpack_dual(any_tensor)[0] is not any_tensor:  # As it is only inside a dual level.
             return "forward-mode tangents may be needed"
-        return export.reference.roles[self.role_index].inputs(args, kwargs)
+        inputs = export.reference.roles[self.role_index].inputs(args, kwargs)
+        if torch.is_grad_enabled() and not isinstance(inputs, str):
+            return export.gradient_objection(inputs, weights) or inputs
+        return inputs
 
 
 def _hooks(module: nn.Module) -> int:

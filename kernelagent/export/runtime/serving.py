@@ -13,7 +13,7 @@ from kernelagent.export.runtime.embedding import Files
 from kernelagent.export.runtime.facts import Layout, Size, Unverified, Verified
 from kernelagent.export.runtime.guard import is_plain, layouts_at, layouts_of, outline
 from kernelagent.export.runtime.reference import Reference
-from kernelagent.export.runtime.trees import flat, nested, nesting_of
+from kernelagent.export.runtime.trees import flat, nested, nesting_of, tensors_in
 from kernelagent.sandbox.harness.strides import restrided
 
 _WARNED: set[str] = set()
@@ -33,6 +33,13 @@ def refusal(reason: str) -> Unverified:
 
 def _returned(outputs: list[Tensor]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+
+def unshared(x: Tensor, strides: Any, taken: list[Tensor]) -> Tensor:
+    """An operator's outputs share no memory with its arguments or each other. It is added to those that are `taken`."""
+    is_own = not x.storage_offset() and not any(x.untyped_storage() is other.untyped_storage() for other in taken)
+    taken.append(x)
+    return restrided(x if is_own else x.clone(), list(strides))
 
 
 class Export:
@@ -78,10 +85,18 @@ class Export:
         outputs, device = [layouts[name] for name in self.verified.outputs], [*weights, *state, *inputs][0].device
         return _returned([torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=device) for x in outputs])
 
-    def _operate(self, tensors: Any, weights: Any, state: Any, size: Any, loads: int, unlike: str, strict: bool) -> Any:
-        layouts = layouts_at(self.verified, sized := dict(zip(self.verified.spans, size, strict=True)))
+    def _operate(self, tensors: Any, weights: Any, state: Any, *call: Any) -> Any:
         count = len(self.verified.written_inputs)
         tensors, weights = [*tensors, *state[:count]], [*weights, *state[count:]]
+        outputs, layouts = self._outputs(tensors, weights, weights, *call)
+        taken = tensors + weights
+        return _returned([unshared(outputs[name], layouts[name].strides, taken) for name in self.verified.outputs])
+
+    def _outputs(
+        self, tensors: Any, weights: Any, owners: Any, size: Any, loads: int, unlike: str, strict: bool
+    ) -> tuple[dict[str, Any], dict[str, Layout]]:
+        """Inside an operator. `weights` have the memory of `owners`, which are the model's own."""
+        layouts = layouts_at(self.verified, sized := dict(zip(self.verified.spans, size, strict=True)))
         given = {name: layout.value for name, layout in layouts.items()} | dict(zip(self.tensors, tensors, strict=True))
         inputs = nested(self.nesting, given)
         if reason := self.reference.first_read(unlike, sized):  # The task's Model would be wrong too.
@@ -89,20 +104,18 @@ class Export:
         with self.reference.autocast():
             try:
                 with self.lock:
-                    output = self.serve(self.pool(weights, inputs), inputs, weights, loads, "", None)
+                    output = self.serve(self.pool(owners, inputs), inputs, weights, loads, "", None)
             except Unverified as error:
                 if strict:
                     raise refusal(str(error)) from error
                 warn_once(str(error))
-                output = self.reference.with_weights([weight.detach() for weight in weights])(*inputs)
-        # An operator's outputs share no memory with its arguments or each other.
-        leaves, taken, outputs = flat(output, "output"), [x.untyped_storage() for x in tensors + weights], []
-        for name in self.verified.outputs:
-            x = leaves[name]
-            is_own = not x.storage_offset() and not any(x.untyped_storage() is storage for storage in taken)
-            outputs.append(restrided(x if is_own else x.clone(), layouts[name].strides))
-            taken.append(x.untyped_storage())
-        return _returned(outputs)
+                output = self.reference.with_weights(weights)(*inputs)
+        return flat(output, "output"), layouts
+
+    def gradient_objection(self, inputs: Any, weights: list[Tensor]) -> str | None:
+        """Why a call can't be served while gradients are on."""
+        is_needed = any(x.requires_grad for x in weights + tensors_in(inputs))
+        return "gradients are needed (use torch.no_grad())" if is_needed else None
 
     def traced(
         self, inputs: Any, weights: list[Tensor], loads: int, unlike: str, strict: bool
@@ -123,13 +136,18 @@ class Export:
             return None, "it is traced, and takes a number that changes from call to call"
         if not reference.is_traceable or not all(name in layouts for name in verified.outputs):
             return None, "it is traced, and its output can't be foreseen"
-        first, numbers = reference.first_state, [size[keyword] for keyword in verified.spans]
-        operator = getattr(torch.ops.kernelagent, verified.operator).default
-        read, state = tensors[: self.first_written], tensors[self.first_written :] + weights[first:]
-        outputs = operator(read, weights[:first], state, numbers, loads, unlike, strict)
-        outputs = [outputs] if len(verified.outputs) == 1 else outputs
+        numbers = [size[keyword] for keyword in verified.spans]
+        if isinstance(outputs := self._traced_outputs(tensors, weights, numbers, loads, unlike, strict), str):
+            return None, outputs
         leaves = {**reference.output_constants, **{name: outputs[i] for i, name in enumerate(verified.outputs)}}
         return nested(reference.output, leaves), None
+
+    def _traced_outputs(self, tensors: Any, weights: Any, size: Any, loads: int, unlike: str, strict: bool) -> Any:
+        """Or why there are none."""
+        first, operator = self.reference.first_state, getattr(torch.ops.kernelagent, self.verified.operator).default
+        read, state = tensors[: self.first_written], tensors[self.first_written :] + weights[first:]
+        outputs = operator(read, weights[:first], state, size, loads, unlike, strict)
+        return [outputs] if len(self.verified.outputs) == 1 else outputs
 
     def pool(self, weights: list[Tensor], inputs: Any) -> Pool:
         """It goes when the weights do."""
