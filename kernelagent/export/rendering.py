@@ -43,6 +43,8 @@ def render(parts: Sequence[Checked], usage: Sequence[str] = ()) -> str:
             inliner.add(f"kernelagent.export.runtime.{module}", name)
     file, kind = ("training", "TrainingExport") if settings.backward else ("serving", "Export")
     inliner.add(f"kernelagent.export.runtime.{file}", kind)
+    if fuses_loss := any("\nclass OutputLayer(" in part.run.task.source for part in parts):
+        inliner.add("kernelagent.export.runtime.output_layer", "output_layers")
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"comment": comment, "literal": literal, "repr": ascii, "escaped": _escaped}
     template = resources.files(__package__).joinpath("module.py.jinja").read_text(encoding="utf-8")
@@ -54,6 +56,7 @@ def render(parts: Sequence[Checked], usage: Sequence[str] = ()) -> str:
         usage="\n".join(usage).splitlines(),
         conditions=f"in {settings.mode} mode{' under ' * bool(under)}{' and '.join(under)}{cast}",
         kind=kind,
+        fuses_loss=fuses_loss,
         compilers=" and ".join(sorted({_compilers(part) for part in parts})),
         runtime=inliner,
     )

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from kernelagent.errors import UsageError
+from kernelagent.export.runtime.output_layer import output_layers
 from kernelagent.models.capturing import saving
 from kernelagent.models.capturing.recording import Recorder, lineage
 from kernelagent.models.capturing.spelling import snake_case
@@ -28,6 +30,7 @@ def capture(
     example_inputs: Any,
     output: File | None = None,
     *,
+    backward: bool = False,
     init: Mapping[str, Any] | None = None,
     save_inputs: File | None = None,
     save_weights: File | None = None,
@@ -38,6 +41,7 @@ def capture(
     One example is a tensor, a tuple of positional arguments or a dict of keywords. A list holds several. A function
     of the model, such as `lambda model: model.generate(...)`, makes its own calls. Further kinds of call than the
     most frequent get the files `NAME_2.py` and so on.
+    `backward` runs it in train mode and with gradients, and writes a task for `--backward`.
     `init` gives arguments of the submodule's constructor by name, where they cannot be worked out.
     `save_inputs` and `save_weights` name files for `--inputs` and `--weights`. Only `force` replaces a file.
     """
@@ -45,13 +49,14 @@ def capture(
     family = lineage(examples.model, path)
     module = family[0]
     name = module.forward.__name__ if isinstance(module, Function) else type(module).__name__
+    with_loss = output_layers(examples.model) if backward and path.endswith("lm_head") else nullcontext()
     task = Path(output or f"{snake_case(name)}_task.py").expanduser()
     inputs, weights = (Path(file).expanduser() if file else None for file in (save_inputs, save_weights))
     if task.suffix != ".py" or (inputs and inputs.suffix == ".safetensors"):
         raise UsageError("Name a .py file for the task, and a .pt file for the inputs, which keeps their strides.")
     saving.require_vacant([file for file in (task, inputs, weights) if file], force)
     try:
-        with examples.undisturbed():
+        with examples.undisturbed(trains=backward), with_loss:
             with Recorder(module, steps_apart=not examples.calls) as recorder:
                 examples.run()
             title, given = f"{name}, captured from {path or 'a model'}.", dict(init or {})

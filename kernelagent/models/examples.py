@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from kernelagent.errors import UsageError
 from kernelagent.sandbox.harness.values import leaves
@@ -62,17 +63,48 @@ class Examples:
             self.model(*call.args, **call.kwargs)
 
     @contextmanager
-    def undisturbed(self) -> Iterator[None]:
-        """Eager and in eval mode, so that hooks run and no statistic moves. Modes and random state are put back."""
+    def undisturbed(self, *, trains: bool = False) -> Iterator[None]:
+        """Eager, so that hooks run. Modes and random state are put back, as is whatever training changes."""
         with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.set_grad_enabled(trains))
+            if trains:
+                stack.enter_context(Start(self.model).again())
             stack.enter_context(torch.random.fork_rng(self.gpus))
             if self._function or "torch._dynamo" in sys.modules:  # Else nothing is compiled, and the import is slow.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for module in self.model.modules():
                 stack.callback(setattr, module, "training", module.training)
-                module.training = False
+                module.training = trains
             yield
+
+
+class Start:
+    """A model's trained weights and its buffers as they are now."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._values = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._tensors().items()}
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """The model has them before and after, and starts without gradients. No optimizer takes a step inside."""
+        with ExitStack() as stack:
+            self._restore()
+            stack.callback(self._restore)
+            stack.enter_context(register_optimizer_step_pre_hook(lambda optimizer, *_: optimizer.zero_grad()))
+            for weight in self.trained.values():
+                stack.callback(setattr, weight, "grad", weight.grad)
+                weight.grad = None
+            yield
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {**self.trained, **dict(self._model.named_buffers())}
+
+    def _restore(self) -> None:
+        for name, tensor in self._tensors().items():
+            if name in self._values and tensor.shape == self._values[name].shape and all(tensor.stride()):
+                tensor.data.copy_(self._values[name])
 
 
 def _call(example: Any) -> Call:

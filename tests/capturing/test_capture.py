@@ -238,9 +238,13 @@ def test_saved_inputs_hold_none_of_the_users_classes(notebook):
     torch.testing.assert_close(torch.load("x.pt", weights_only=True), [(X, {"pair": {0: X}})])
 
 
+def test_autocast_is_part_of_the_task():
+    with torch.autocast("cpu"):
+        task = runpy.run_path(str(kernelagent.capture(nn.Linear(4, 4), "", X)))
+    assert task["AUTOCAST"] == torch.bfloat16 and "NO_GRADIENT" not in task
+
+
 def test_a_task_that_could_never_work_is_not_written():
-    with torch.autocast("cpu"), pytest.raises(KernelAgentError, match="autocast"):
-        captured(nn.Linear(4, 4), X)
     with pytest.raises(KernelAgentError, match="would hide the package torch"):
         kernelagent.capture(nn.Linear(4, 4), "", X, "torch.py")
 

@@ -23,7 +23,8 @@ from kernelagent.sandbox.harness.weights import gather
 
 META = torch.device("meta")
 _WHOLE = (Tensor, dict, list, tuple, str, int, enum.Enum, ModuleType)
-NO_SETTINGS = frozenset([*vars(nn.Module()), "_exports", "raise_on_fallback"])
+_CHECKPOINTING = ("gradient_checkpointing", "_gradient_checkpointing_func")  # Of transformers. They change no value.
+NO_SETTINGS = frozenset([*vars(nn.Module()), "_exports", "raise_on_fallback", *_CHECKPOINTING])
 
 
 def steps_to(name: str) -> Steps:

@@ -19,6 +19,7 @@ from kernelagent.export.runtime.candidates import Instance, Pool
 from kernelagent.export.runtime.facts import Verified
 from kernelagent.export.runtime.serving import Export, unshared
 from kernelagent.export.runtime.trees import flat, follow, nested
+from kernelagent.sandbox.harness.step import or_zeros
 
 _CALL = "Tensor[] tensors, int[] needed, SymInt[] numbers, str unlike, bool strict"
 """The inputs and then the weights; which of them need a gradient; and `loads`, followed by the size."""
@@ -119,9 +120,9 @@ class TrainingExport(Export):
         weakref.finalize(token.untyped_storage(), self._graphs.pop, number, None)
         return *outputs, token
 
-    def _record(self, tensors: Any, needed: Any, numbers: Any, unlike: str, strict: bool) -> tuple[Any, Any]:
+    def _record(self, tensors: Any, needed: Any, numbers: Any, *call: Any) -> tuple[Any, Any]:
         """The outputs, and their graph's roots and leaves. A saved output is copied: the compiler may overwrite it."""
-        taken, count = list(tensors), len(self.tensors)
+        taken, count, (loads, *size) = list(tensors), len(self.tensors), numbers
 
         def note(tensor: Tensor) -> Tensor:
             taken.append(tensor := tensor.detach())
@@ -130,9 +131,7 @@ class TrainingExport(Export):
         with torch.inference_mode(False), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             own = {name: tensors[i].detach().requires_grad_(i in needed) for i, name in enumerate(self.names)}
             leaves = [own[self.graded.get(name, name)] for name in self.names]
-            outputs, layouts = self._outputs(
-                leaves[:count], leaves[count:], tensors[count:], numbers[1:], numbers[0], unlike, strict
-            )
+            outputs, layouts = self._outputs(leaves[:count], leaves[count:], tensors[count:], size, loads, *call)
             roots = [outputs[name] for name in self.verified.upstream]
             edges = [torch.autograd.graph.get_gradient_edge(root) if root.requires_grad else None for root in roots]
         returned = [unshared(outputs[name].detach(), layouts[name].strides, taken) for name in self.verified.outputs]
@@ -149,9 +148,7 @@ class TrainingExport(Export):
         with torch.inference_mode(False), torch.autocast(self.verified.device, enabled=False):
             found = torch.autograd.grad(roots, leaves, given, allow_unused=True) if roots else [None] * len(leaves)
         taken = [*upstream, *tensors]
-        gradients = [
-            x.new_zeros(x.shape) if each is None else each.to_dense() for x, each in zip(leaves, found, strict=True)
-        ]
+        gradients = [or_zeros(gradient, leaf).to_dense() for gradient, leaf in zip(found, leaves, strict=True)]
         return [unshared(x, torch.empty(x.shape, device="meta").stride(), taken) for x in gradients]
 
 

@@ -48,7 +48,7 @@ class Way(NamedTuple):
 
 class Runner:
     def __init__(self, warm: Warm, way: Way, order: m.Load) -> None:
-        self.way, self.error = way, ""
+        self.way, self.error, self.trains = way, "", order.workload.trains
         self.times: list[float] = []
         """Of the last measurement, one for each round."""
         self.peak_bytes: int | None = None

@@ -14,6 +14,8 @@ from kernelagent.sandbox.judge.timing.estimates import median_interval
 from kernelagent.schema.verdict import Ratio
 from kernelagent.schema.workload import Outcome, Setting, Survey
 
+_LESS_MEMORY, _SAME_SPEED = 0.95, 0.99
+
 
 class Kernel(NamedTuple):
     checked: Checked
@@ -143,7 +145,11 @@ def _speedup(without: Runner, with_kernels: Runner) -> Ratio:
 
 
 def _no_gain(without: Runner, with_kernels: Runner) -> str:
+    """In training, less memory at the same speed is a gain too."""
     if not with_kernels.times or (ratio := _speedup(without, with_kernels)).low > 1:
+        return ""
+    before, after = without.peak_bytes, with_kernels.peak_bytes
+    if without.trains and before and after and after <= _LESS_MEMORY * before and ratio.speedup >= _SAME_SPEED:
         return ""
     return f"the workload is no faster with it: {ratio.speedup:.2f}x ({ratio.low:.2f} to {ratio.high:.2f})"
 

@@ -62,6 +62,7 @@ def _settings(module: nn.Module) -> Summary:
         for path, child in module.named_modules()
         for name, value in attributes(child).items()
         if not isinstance(value, Tensor | torch.device) and name not in _written_by_calls(child.__class__)
+        if not (name == "kwargs" and type(child).__module__.startswith("peft."))  # Where in the model it was put.
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from kernelagent.models.capturing import caches
+from kernelagent.models.capturing.adapters import injections, without_adapters
 from kernelagent.models.capturing.construction import Arguments, recover_with_attached
 from kernelagent.models.capturing.likeness import weights
 from kernelagent.models.capturing.recording import Seen
@@ -25,7 +26,8 @@ class ModelClass:
         is_function = isinstance(module, Function)
         self._base = speller.spell(nn.Module if is_function else type(module))
         self._callee = speller.spell(module.forward) if is_function else "super().forward"
-        arguments, attached = (Arguments({}, {}), []) if is_function else recover_with_attached(module, parents, given)
+        adapters, bare = injections(module, speller), without_adapters(module)
+        arguments, attached = (Arguments({}, {}), []) if is_function else recover_with_attached(bare, parents, given)
         values = arguments.positional | arguments.keywords
         spelt = {name: speller.spell(value) for name, value in values.items()}
         # Modules are made in the constructor, where a candidate can make others.
@@ -33,7 +35,8 @@ class ModelClass:
         spelt |= {name: name for name in self._passed}
         items = [text if name in arguments.positional else f"{name}={text}" for name, text in spelt.items()]
         self._init = [listed("super().__init__(", items, ")")]
-        self._init += [f"{_attribute(path)} = {speller.spell(module.get_submodule(path))}" for path in attached]
+        self._init += [f"{_attribute(path)} = {speller.spell(bare.get_submodule(path))}" for path in attached]
+        self._init += adapters
         if call.cache:
             speller.define(caches.STATIC if call.has_static_cache else caches.DYNAMIC)
 
@@ -61,6 +64,9 @@ class ModelClass:
             if name in floating and weight.isnan().any():
                 scale = float(wanted[name].float().square().mean().sqrt()) or 0.02
                 self._init.append(f"torch.nn.init.normal_({_attribute(name)}, std={scale:.2g})")
+        for name, weight in built.named_parameters() if self._call.gradients is not None else ():
+            if name in wanted and weight.requires_grad != wanted[name].requires_grad:
+                self._init.append(f"{_attribute(name)}.requires_grad_({wanted[name].requires_grad})")
         if any(x.dim() == 4 and not x.is_contiguous() for x in self._module.parameters()):
             self._init.append("self.to(memory_format=torch.channels_last)")
         if all(dtypes.get(name) == dtype for name, dtype in floating.items()):

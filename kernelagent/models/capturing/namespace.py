@@ -18,7 +18,7 @@ from kernelagent.errors import UsageError
 from kernelagent.sandbox.definitions import Definition, bare_function, outside_names, source_of
 from kernelagent.sandbox.isolation.confinement.packages import is_installation
 
-_RESERVED = {"get_inputs", "get_init_inputs", "SIZES", "SKIP_VARIANTS"}
+_RESERVED = {"get_inputs", "get_init_inputs", "SIZES", "SKIP_VARIANTS", "AUTOCAST", "NO_GRADIENT"}
 _TORCH = [("nn", nn), ("F", nn.functional), ("torch", torch)]
 _FIND = """
 import importlib.util, sys
@@ -104,7 +104,7 @@ class Namespace:
 
     def _can_import(self, module: str) -> bool:
         top = module.partition(".")[0]
-        if top == "__main__":
+        if top in ("__main__", "kernelagent"):  # An export does without the latter.
             return False
         if top in sys.stdlib_module_names or top == "torch":
             return True

@@ -6,8 +6,8 @@ import enum
 import inspect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -34,6 +34,15 @@ class Seen(NamedTuple):
     """The argument that was a cache of transformers', and is one layer's tensors here."""
     result: dict[str, Any] | None = None
     """For a call with a cache: the leaves of its output and of those tensors after it."""
+    autocast: torch.dtype | None = None
+    gradients: frozenset[str] | None = None
+    """The arguments that needed one in any call of its kind. None unless the module was being trained."""
+
+    @contextmanager
+    def conditions(self, device: torch.device) -> Iterator[None]:
+        """Under which to repeat its forward pass."""
+        with torch.no_grad(), torch.autocast(device.type, self.autocast, bool(self.autocast), cache_enabled=False):
+            yield
 
     @property
     def has_static_cache(self) -> bool:
@@ -86,6 +95,7 @@ class Recorder:
         self._module, self._steps_apart, self._hooks = module, steps_apart, ExitStack()
         self._found: dict[str, dict[str, Seen]] = defaultdict(dict)
         self._identities: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        self._gradients: dict[str, frozenset[str]] = {}
         self._counts: Counter[str] = Counter()
         self._error: UsageError | None = None
         self._under_way: tuple[dict[str, Seen], str, Any] | None = None
@@ -105,7 +115,7 @@ class Recorder:
         return {kind: self._calls_of(kind) for kind, _ in self._counts.most_common()}
 
     def _calls_of(self, kind: str) -> list[Seen]:
-        found = list(self._found[kind].values())
+        found = [seen._replace(gradients=self._gradients.get(kind)) for seen in self._found[kind].values()]
         # An expert that got no token has nothing to time.
         found = [seen for seen in found if all(tensor.numel() for tensor in seen.call().tensors)] or found
         found = [each._replace(arguments={name: each.arguments[name] for name in found[0].arguments}) for each in found]
@@ -115,8 +125,6 @@ class Recorder:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
-            if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-                raise UsageError("It runs under autocast, which an export does not serve. Cast the model instead.")
             seen, layer = _with_plain_cache(module, _named(module, args, kwargs))
             size = repr(sorted((name, _outline(name, leaf)) for name, leaf in seen.leaves.items()))
         except UsageError as error:  # The model's other calls go on.
@@ -124,6 +132,9 @@ class Recorder:
             return
         kind = kind_of(module, args, kwargs, steps_apart=self._steps_apart)
         self._counts[kind] += 1
+        if torch.is_grad_enabled():
+            needed = {name for name, value in seen.arguments.items() if gradients_in(value)}
+            self._gradients[kind] = self._gradients.get(kind, frozenset()) | needed
         for name, leaf in seen.leaves.items():
             self._identities[kind][name].append(id(leaf))
         if size not in (sizes := self._found[kind]):
@@ -137,16 +148,22 @@ class Recorder:
             seen, after = sizes[size], caches.tensors_of(layer, torch.empty(0), {})
             if caches.is_static(layer) and not seen.has_static_cache:  # It has only now allocated.
                 seen.arguments[seen.cache] = {name: torch.zeros_like(tensor) for name, tensor in after.items()}
-            result = {name: x.clone() if isinstance(x, Tensor) else x for name, x in leaves((output, after), "output")}
+            found = leaves((output, after), "output")
+            result = {name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in found}
             sizes[size] = seen._replace(result=result)
 
 
 def kind_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, steps_apart: bool) -> str:
     """Equal for the calls that one task can make, which differ only in their sizes."""
-    found = _named(module, args, kwargs).leaves
+    found = (seen := _named(module, args, kwargs)).leaves
     first = next(iter(found.values()), None)
     is_step = steps_apart and isinstance(first, Tensor) and first.dim() == 3 and first.shape[1] == 1
-    return repr([is_step, *sorted((name, _kind(module, leaf)) for name, leaf in found.items())])
+    return repr([is_step, seen.autocast, *sorted((name, _kind(module, leaf)) for name, leaf in found.items())])
+
+
+def gradients_in(value: Any) -> int:
+    """How many of its tensors need one."""
+    return sum(tensor.requires_grad for tensor in Call((value,), {}).tensors)
 
 
 def _with_plain_cache(module: nn.Module, seen: Seen) -> tuple[Seen, Any]:
@@ -193,7 +210,10 @@ def _named(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         args, kwargs = bound.args, bound.kwargs
     declared = [name for name, each in signature.parameters.items() if each.kind < each.VAR_POSITIONAL]
     names = itertools.chain(declared, (f"argument_{index}" for index in itertools.count(len(declared))))
-    return Seen(dict(zip(names, args, strict=False)) | kwargs, len(args))
+    device = next(iter([*Call(args, kwargs).tensors, torch.empty(0)])).device.type
+    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocast = torch.get_autocast_dtype(device) if is_cast else None
+    return Seen(dict(zip(names, args, strict=False)) | kwargs, len(args), autocast=autocast)
 
 
 def _outline(name: str, leaf: Any) -> object:

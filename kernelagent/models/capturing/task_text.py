@@ -56,16 +56,26 @@ def task_text(
     def source() -> str:
         top = "\n\n".join([f'"""{speller.spell(title)[1:-1]}"""', "\n".join(speller.namespace.imports)])
         parts = [top, *speller.namespace.definitions, model_class.source(), model_class.init_inputs(), inputs]
-        return "\n\n\n".join(parts) + "\n"
+        return "\n\n\n".join([*parts, *_terms(seen[0])]) + "\n"
 
     model_class.adjust(verification.build(source(), device))
     chosen = [(dimensions.size(call), seen[call]) for call in dimensions.listed()]
     # A label may fall on a masked score, which the user's never do.
     unmasked = _get_inputs(seen[0], columns, replace(draws, masks_scores=False))
-    if unmasked != inputs and not verification.stays_finite(source(), chosen[-1], device):
-        inputs = unmasked
-    verification.verify(source(), module, chosen, device)
+    with seen[0].conditions(device):
+        if unmasked != inputs and not verification.stays_finite(source(), chosen[-1], device):
+            inputs = unmasked
+        verification.verify(source(), module, chosen, device)
     return TaskText(source(), [each for _, each in chosen], device)
+
+
+def _terms(call: Seen) -> list[str]:
+    lines = [f"AUTOCAST = {call.autocast}"] * bool(call.autocast)
+    if call.gradients is not None:
+        floating = [any(x.is_floating_point() for x in Call((each,), {}).tensors) for each in call.arguments.values()]
+        without = [place for place, name in enumerate(call.arguments) if floating[place] and name not in call.gradients]
+        lines.append(f"NO_GRADIENT = {without}  # For --backward.")
+    return ["\n".join(lines)] * bool(lines)
 
 
 def _get_inputs(call: Seen, columns: dict[str, list[Any]], draws: Draws) -> str:

@@ -118,7 +118,7 @@ def _require_same_module(built: nn.Module, module: nn.Module) -> None:
 def alike(source: str, call: Seen, device: torch.device, modules: list[nn.Module]) -> list[nn.Module]:
     """Those of the modules that the task stands for as well, as one layer's does for the others."""
     found = []
-    with _loaded(source) as task:
+    with _loaded(source) as task, call.conditions(device):
         built, wrap = _model(task, device), getattr(task, "StaticCacheLayer", getattr(task, "DynamicCacheLayer", None))
         for module in modules:
             built.load_state_dict(module.state_dict())
@@ -131,7 +131,7 @@ def alike(source: str, call: Seen, device: torch.device, modules: list[nn.Module
 def _require_same_output(built: nn.Module, module: nn.Module, seen: Seen, wrap: Any = None) -> None:
     """Buffers outside the `state_dict` are the task's own, so this also tries the arguments that only they show."""
     wanted, given = seen.result or _output_of(module, seen.copy(), wrap, built), seen.copy()
-    output = built.forward(*given.arguments.values())
+    output = built.train(module.training).forward(*given.arguments.values())
     got = dict(leaves((output, given.arguments[seen.cache]) if seen.has_static_cache else output, "output"))
     for name, value in wanted.items():
         if not isinstance(value, Tensor | int | float | str | None):

@@ -16,7 +16,7 @@ from torch import nn
 from kernelagent.errors import UsageError
 from kernelagent.models.capturing import verification
 from kernelagent.models.capturing.likeness import weights
-from kernelagent.models.capturing.recording import Recorder, Seen, kind_of, lineage
+from kernelagent.models.capturing.recording import Recorder, Seen, gradients_in, kind_of, lineage
 from kernelagent.models.capturing.spelling import snake_case
 from kernelagent.models.capturing.task_text import TaskText, task_text
 from kernelagent.models.examples import Examples
@@ -25,6 +25,7 @@ from kernelagent.models.workload.settings import is_stack
 from kernelagent.sandbox.harness.protocol import Terms
 from kernelagent.sandbox.harness.step import Step
 from kernelagent.sandbox.harness.values import Inputs
+from kernelagent.sandbox.judge.qualify.terms import tensor_names
 from kernelagent.sandbox.judge.timing.operators import Profiler
 
 LEAST_SHARE = 0.01
@@ -61,7 +62,8 @@ class Finder:
             self._examples.run()
             self.total_ms, spans = timeline(self._examples, modules, _label)
             groups: dict[object, list[Span]] = defaultdict(list)
-            for span in spans:
+            # A task is made from the first of a group, and a model's first layer may need fewer gradients.
+            for span in sorted([each for each in spans if each.label[2]] or spans, key=lambda span: -span.label[2]):
                 groups[_shape(span.module), span.label[0]].append(span)
             keys = [each.key for each in found + known]
             due = [each for key, each in groups.items() if key not in keys and self._matters(each)]
@@ -96,6 +98,8 @@ class Finder:
     def _captured(self, spans: list[Span], seen: list[Seen]) -> Captured:
         first, *others = dict.fromkeys(span.module for span in spans)
         path, name = self._paths[first], type(first).__name__
+        if spans[0].label[2] and not first.training:
+            raise UsageError("Kernels for training serve train mode, so call its train() in get_model.")
         title = f"{name}, captured from {path or 'a model'}."
         text = task_text(lineage(self._examples.model, path), seen, self._scratch / "block.py", title, [], {}, _SIZES)
         members = {first, *verification.alike(text.source, text.calls[0], text.device, others)}
@@ -105,10 +109,7 @@ class Finder:
 
     def _floor_ms(self, text: TaskText) -> float:
         with verification.model_of(text.source, text.device) as model:
-            calls = [Inputs.split(list(seen.arguments.values())) for seen in text.calls]
-            every = list(range(len(calls[0].tensors)))  # Any of them may be a cache.
-            step = Step(model, Terms(kind="cuda" if text.device.type == "cuda" else "cpu", mutable=every))
-            floors = [self._profiler.run(step, inputs, tf32=True).floor for inputs in calls]
+            floors = [self._profiler.run(*_step(model, seen, text.device), tf32=True).floor for seen in text.calls]
         return fmean(max(floor.memory_ms, floor.compute_ms) for floor in floors)
 
     def _blocks_of(self, module: nn.Module) -> list[nn.Module]:
@@ -121,8 +122,26 @@ class Finder:
         return [block for child in module.children() for block in self._blocks_of(child)]
 
 
-def _label(module: nn.Module, args: Any, kwargs: Any) -> tuple[str, bool]:
-    return kind_of(module, args, kwargs, steps_apart=True), torch.compiler.is_compiling()
+def _step(model: nn.Module, seen: Seen, device: torch.device) -> tuple[Step, Inputs]:
+    inputs = Inputs.split(list(seen.arguments.values()))
+    autocast = str(seen.autocast).removeprefix("torch.") if seen.autocast else None
+    every = list(range(len(inputs.tensors)))  # Any of them may be a cache.
+    terms = Terms(kind="cuda" if device.type == "cuda" else "cpu", autocast=autocast, mutable=every)
+    if seen.gradients is None:
+        return Step(model, terms), inputs
+    needed = tuple(f"inputs[{place}]" for place, name in enumerate(seen.arguments) if name in seen.gradients)
+    names = {name: index for name, index in tensor_names(inputs).items() if name.startswith(needed)}
+    terms.input_gradients = {name: index for name, index in names.items() if inputs.tensors[index].is_floating_point()}
+    terms.weight_gradients = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    roots = (step := Step(model.train(), terms)).forward_pass(inputs)().roots
+    terms.upstream = list(roots)
+    return step, inputs.extended([torch.ones_like(root) for root in roots.values()])
+
+
+def _label(module: nn.Module, args: Any, kwargs: Any) -> tuple[str, bool, int]:
+    """The kind of call, whether it is compiled, and how many gradients it gives."""
+    gradients = gradients_in([args, kwargs, [*module.parameters()]]) if torch.is_grad_enabled() else 0
+    return kind_of(module, args, kwargs, steps_apart=True), torch.compiler.is_compiling(), gradients
 
 
 def _shape(module: nn.Module) -> object:

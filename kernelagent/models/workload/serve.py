@@ -7,6 +7,8 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,7 +16,8 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
-from kernelagent.models.examples import Examples
+from kernelagent.export.runtime.output_layer import output_layers
+from kernelagent.models.examples import Examples, Start
 from kernelagent.models.workload import messages as m
 from kernelagent.models.workload import outputs
 from kernelagent.models.workload.blocks import LEAST_SHARE, Finder, baseline_times
@@ -56,6 +59,9 @@ class Runner:
         self._loaded = Loaded(workload.file)
         self._loaded.trains, model = workload.trains, self._loaded.model
         self._entries = Entries([model.get_submodule(path) for path in workload.entries], pretend=order.pretend)
+        self._observe: outputs.Observe = partial(outputs.outputs_of, self._loaded, self._entries)
+        if workload.trains:
+            self._observe = partial(outputs.losses_and_gradients, self._loaded, Start(model))
         self._export: ModuleType | None = None
         if order.export:
             sys.path.insert(0, str(order.export.parent))
@@ -108,7 +114,7 @@ class Runner:
         device = hardware.Cuda() if self._workload.kind == "cuda" else hardware.Cpu()
         examples = Examples(self._loaded.model, self._loaded.run)
         finder = Finder(examples, self._entries.modules, Profiler(device, request.precision, None), self._scratch)
-        with torch.no_grad():
+        with torch.no_grad(), self._with_output_layers(finder.notes):
             found = finder.capture([])
             times = baseline_times(found, finder.total_ms, request.time_ms, request.busy_ms)
             self._entries.pretend = False
@@ -134,13 +140,24 @@ class Runner:
                 )
         return result
 
+    def _with_output_layers(self, notes: list[str]) -> AbstractContextManager[None]:
+        if not self._workload.trains:
+            return nullcontext()
+        try:
+            with output_layers(self._loaded.model):
+                self._loaded.run()
+        except (AttributeError, TypeError):
+            notes.append("The output layer and the loss cannot be one block, since the model or run uses the logits.")
+            return nullcontext()
+        return output_layers(self._loaded.model)
+
     def record(self, request: m.Record) -> m.Done:
-        outputs.record(self._loaded, self._entries, self._workload.entries, request.file)
+        outputs.record(self._observe, self._loaded.model, self._workload.entries, request.file)
         return m.Done()
 
     def compare(self, request: m.Compare) -> m.Compared:
         before = self._counts()
-        difference = outputs.compare(self._loaded, self._entries, request.file)
+        difference = outputs.compare(self._observe, request.file)
         counts = self._counts() - before
         return m.Compared(difference=difference, served=counts.pop("", 0), fallbacks=counts)
 
