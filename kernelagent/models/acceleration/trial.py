@@ -104,6 +104,8 @@ class Trial:
             self._way(setting, self.kept)._replace(pretend=bool(setting.uncompiled)), timed=False
         )
         calls = counted.compared.served + sum(counted.compared.fallbacks.values()) if counted.compared else 0
+        if setting.uncompiled and any("function" in self._kernels[task].checked.verdict.lacks for task in self.kept):
+            calls = 0  # They were counted uncompiled, and compiled such a kernel takes none.
         return Outcome(
             rejected=self.rejected,
             baseline=baseline.timed,
