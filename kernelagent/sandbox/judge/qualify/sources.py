@@ -19,7 +19,7 @@ MAX_CHARACTERS = 40_000
 _MAX_EACH = 12_000
 _MAX_DEFINITIONS = 200
 _MAX_NUMBERS = 16
-_WELL_KNOWN = {"torch", "numpy", "einops", "kernelagent", *sys.stdlib_module_names}
+_WELL_KNOWN = {"torch", "numpy", "einops", "kernelagent", "kernels", *sys.stdlib_module_names}
 _PLUMBING = tuple(
     f"transformers.{name}"
     for name in ("utils", "_internals", "initialization", "configuration_utils", "modeling_layers", "modeling_utils")
