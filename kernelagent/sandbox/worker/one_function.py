@@ -14,7 +14,8 @@ def obstacle(step: Step, inputs: Inputs) -> str:
     """Empty if it is."""
     forward_pass = step.forward_pass(inputs)
     with step.holding(inputs), (outside := _Outside()):
-        nodes: list[Any] = [root.grad_fn for root in forward_pass().roots.values()]
+        roots = forward_pass().roots  # A node is valid only while its outputs live.
+    nodes: list[Any] = [root.grad_fn for root in roots.values()]
     if outside.operators:
         return f"it runs {outside.operators[0]} outside"
     if len(set(nodes)) != 1 or not isinstance(nodes[0], BackwardCFunction):
