@@ -104,6 +104,12 @@ def test_new_weights_reach_the_candidate(model):
         assert_candidate_runs(model)
 
 
+def test_a_weight_that_is_viewed_otherwise_in_place_reaches_the_candidate(model):
+    assert_candidate_runs(model)
+    model.linear.weight.data = model.linear.weight.data.t()
+    assert_candidate_runs(model)
+
+
 def test_packed_weights_are_served_only_if_frozen_and_are_packed_again():
     model = imported(rendered(PACKS, lacks=["weights"])).ModelNew(16).eval()
     assert_falls_back(model, "frozen=True")

@@ -86,11 +86,16 @@ class Instance:
         return nested(self.reference.output, relaid)
 
 
+def views(weights: list[Tensor]) -> list[object]:
+    """Changes when a weight's `.data` is replaced, even by another view of the same memory."""
+    return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *map(Tensor.size, weights)]
+
+
 class Pool:
     """An instance may keep a workspace, so streams don't share one, and one that a graph has captured leaves."""
 
     def __init__(self, export: Any, weights: list[Tensor], device: torch.device) -> None:
-        self.export, self.device, self.addresses = export, device, [weight.data_ptr() for weight in weights]
+        self.export, self.device, self.views = export, device, views(weights)
         self.weights = {name: weight.data for name, weight in zip(export.reference.names, weights, strict=True)}
         self.default_stream: object = None
         self.in_graphs: list[Instance] = []  # They live as long as the weights, which those graphs read too.
@@ -186,7 +191,9 @@ class Pool:
                 self.is_compared, self.objection = True, _disagreement(found, wanted, export.verified.tolerance)
             if self.objection:
                 raise Unverified(self.objection)
-            keeps = export.packs or bool(state) or instance.holds_more_than(self.addresses)
+            keeps = (
+                export.packs or bool(state) or instance.holds_more_than([*map(Tensor.data_ptr, self.weights.values())])
+            )
             export.keeps_tensors[self.device] = keeps or export.keeps_tensors.get(self.device, False)
             if export.packs:
                 own = {name: follow(instance.module, steps) for name, steps in instance.places.items()}

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 from kernelagent.export.runtime.caches import is_static, layer_of, store, tensors_of
 from kernelagent.export.runtime.calls import Role
-from kernelagent.export.runtime.candidates import Pool
+from kernelagent.export.runtime.candidates import Pool, views
 from kernelagent.export.runtime.facts import Unverified
 from kernelagent.export.runtime.guard import outline
 from kernelagent.export.runtime.likeness import alike, class_difference
@@ -157,7 +157,7 @@ class Patch:
         weights, pool = self.weights, self.pool
         call = (self.unlike, torch.get_default_dtype(), torch.is_inference_mode_enabled(), *map(outline, inputs))
         try:
-            if not (pool and weights and pool.addresses == [*map(Tensor.data_ptr, weights)]):
+            if not (pool and weights and pool.views == views(weights)):
                 pool = self.pool = self.export.pool(weights, inputs)
             elif (repeat := pool.repeats.get(call)) and (
                 pool.default_stream is None or torch.accelerator.current_stream() == pool.default_stream
@@ -249,7 +249,7 @@ class Accelerated(nn.Module):
         for patch, known, weights in pools:
             patch.watch, patch.pool, patch.weights = None, None, []
             for key in [key for key in list(known) if weights and key[1:] == tuple(map(id, weights))]:
-                if known[key].addresses != [weight.data_ptr() for weight in weights]:
+                if known[key].views != views(weights):
                     del known[key]
         return result
 

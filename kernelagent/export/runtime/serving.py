@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelagent.export.runtime.candidates import Instance, Pool
+from kernelagent.export.runtime.candidates import Instance, Pool, views
 from kernelagent.export.runtime.embedding import Files
 from kernelagent.export.runtime.facts import Layout, Size, Unverified, Verified
 from kernelagent.export.runtime.guard import is_plain, layouts_at, layouts_of, outline
@@ -154,7 +154,7 @@ class Export:
         device = next((x.device for x in weights or flat(inputs, "").values() if isinstance(x, Tensor)), None)
         device = device or torch.empty(0, device=self.verified.device).device
         pool = self.pools.get(key := (device, *map(id, weights)))
-        if pool is None or pool.addresses != [weight.data_ptr() for weight in weights]:
+        if pool is None or pool.views != views(weights):
             if reason := self._objection(weights, device, traced=False):
                 raise Unverified(reason)
             for weight in weights if pool is None else ():
