@@ -130,6 +130,7 @@ def test_the_accurate_kernel_is_kept_and_the_run_goes_on_elsewhere(workload, tmp
 BROKEN = {
     "line 2: .*\nZeroDivisionError": "def get_model():\n    return 1 / 0\nrun = print",
     "returns nothing to compare": "import torch\nget_model = torch.nn.ReLU\ndef run(model):\n    model(torch.ones(1))",
+    "Dropout is in train mode": "import torch\nget_model = torch.nn.Dropout\nrun = lambda model: model(torch.ones(1))",
 }
 
 

@@ -45,7 +45,7 @@ def recover_with_attached(
     if fault is None:
         return search.arguments(choice), search.attached
     names = ", ".join(f'"{name}": ...' for name in search.parameters if name not in given)
-    advice = f"Pass them as init={{{names}}}" if names else "Check `init`"
+    advice = f"Keep them as its attributes, or give `capture` init={{{names}}}" if names else "Check `init`"
     raise UsageError(
         f"Cannot work out the arguments of {type(module).__name__}. At best, {fault}. {advice}. "
         "If the module was changed after it was made, give that change a class of its own."

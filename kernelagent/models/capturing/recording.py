@@ -232,7 +232,8 @@ def _kind(module: nn.Module, leaf: Any) -> str:
     if caches.is_cache(leaf):
         layer = [*getattr(leaf, "layers", ())][_layer_index(module) or 0 :][:1]
         is_static = any(map(caches.is_static, layer))
-        return "static" if is_static else f"dynamic, {bool(layer and layer[0].get_seq_length())}"
+        window = ", sliding" if layer and getattr(layer[0], "is_sliding", False) else ""
+        return ("static" if is_static else f"dynamic, {bool(layer and layer[0].get_seq_length())}") + window
     if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_nested:
         return repr(leaf) if isinstance(leaf, _CONSTANTS) and type(leaf) is not int else type(leaf).__name__
     # Batches of one and of many must not count as two layouts, so the first dimension is left out.

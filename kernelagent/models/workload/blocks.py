@@ -6,6 +6,7 @@ A block is as large as it can be, since a custom operator hides its inside from 
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -30,6 +31,7 @@ from kernelagent.sandbox.judge.timing.operators import Profiler
 
 LEAST_SHARE = 0.01
 """Of the eager time. A smaller block is not captured."""
+_PASSES = 3
 _SIZES = 3
 """That a task is timed at. Each costs a compilation for every baseline."""
 
@@ -58,9 +60,9 @@ class Finder:
         """Of the calls that are not among the `known`. A block that no task can stand for gives way to its parts."""
         found: list[Captured] = []
         modules = self._first
+        self.total_ms, _ = self._fastest_pass([])  # Without hooks, whose own time belongs to no block.
         while modules:
-            self._examples.run()
-            self.total_ms, spans = timeline(self._examples, modules, _label)
+            _, spans = self._fastest_pass(modules)
             groups: dict[object, list[Span]] = defaultdict(list)
             # A task is made from the first of a group, and a model's first layer may need fewer gradients.
             for span in sorted([each for each in spans if each.label[2]] or spans, key=lambda span: -span.label[2]):
@@ -70,6 +72,9 @@ class Finder:
             captured, modules = self._capture_groups(due)
             found += captured
         return found
+
+    def _fastest_pass(self, modules: list[nn.Module]) -> tuple[float, list[Span]]:
+        return min((timeline(self._examples, modules, _label) for _ in range(_PASSES)), key=itemgetter(0))
 
     def _matters(self, spans: list[Span]) -> bool:
         return sum(span.ms for span in spans) >= LEAST_SHARE * self.total_ms

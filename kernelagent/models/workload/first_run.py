@@ -43,6 +43,11 @@ def first_run(order: FirstRun) -> Workload:
         raise UsageError(
             "run(model) calls neither the model nor a submodule of it. Write model(x), not model.forward(x)."
         )
+    if not backward.called and (forgotten := next(filter(_differs_in_train_mode, called), None)):
+        raise UsageError(
+            f"The model's {type(forgotten).__name__} is in train mode, but run(model) takes no backward pass. "
+            "Call model.eval() in get_model."
+        )
     devices = {tensor.device.type for tensor in (*model.parameters(), *model.buffers())}
     if odd := devices - {"cpu", "cuda"}:
         raise UsageError(f"The model has weights on the device {odd.pop()}. Load it whole onto one GPU, or the CPU.")
@@ -60,6 +65,11 @@ def first_run(order: FirstRun) -> Workload:
         else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
         settings=settings_for(model, entries, order.level, on_gpu=on_gpu, generates=bool(generate and generate.called)),
     )
+
+
+def _differs_in_train_mode(module: nn.Module) -> bool:
+    drops = isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
+    return module.training and (drops or bool(getattr(module, "track_running_stats", False)))
 
 
 def _spy(stack: ExitStack, owner: Any, name: str) -> mock.Mock:

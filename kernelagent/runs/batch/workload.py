@@ -89,7 +89,11 @@ def accelerated(batch: Batch, survey: Survey) -> Accelerated:
 
 def _reason(task: TaskResult, outcome: Outcome | None) -> str:
     if task.best:
-        return outcome.rejected.get(task.task, "it makes the workload faster") if outcome else "not tried in it yet"
+        return (
+            outcome.rejected.get(task.task, "it saves the workload time or memory")
+            if outcome
+            else "not tried in it yet"
+        )
     if task.error or task.state == "waiting":
         return task.error or "waiting for replies"
     return "no candidate was correct" if task.attempts else "it has been given no reply"
