@@ -38,6 +38,8 @@ def environment(tmp_path_factory):
         patch.setenv("KERNELAGENT_CACHE", str(cache))
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("hasty")), prepend=":")
         patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Spares a compiled probe for each vector extension.
+        # Or a busy host would add a third check of a winner to the evaluations that tests count.
+        patch.setattr("kernelagent.agent.search.confirming.FAR", float("inf"))
         if not list_gpus():
             # No test asserts a time, so test processes need not queue for the CPU. A GPU's lease they all share.
             patch.setenv("KERNELAGENT_LOCKS", str(base))

@@ -6,7 +6,7 @@ import pytest
 from sample_runs import GOOD, TASK, Watched, add_attempt, bench, candidate, header, verdict
 
 from kernelagent.agent.observer import Observer
-from kernelagent.agent.search.confirming import recheck_winner
+from kernelagent.agent.search.confirming import FAR, recheck_winner
 from kernelagent.agent.search.judging import hold_matches, judge_waiting
 from kernelagent.agent.search.requests import requests_for
 from kernelagent.agent.search.strategy import next_round
@@ -86,7 +86,8 @@ def test_those_judged_side_by_side_meet_afterwards_and_twins_need_not(store, eva
     ("later", "reported", "is_unsettled"),
     [([1.05], 1.05, False), ([7.03, 7.0], 7.0, False), ([7.03, 1.0], 1.0, False), ([3.0, 7.03], 3.0, True)],
 )
-def test_a_second_check_that_disagrees_is_not_the_last_word(store, evaluator, later, reported, is_unsettled):
+def test_a_disagreeing_second_check_is_not_the_last_word(store, evaluator, monkeypatch, later, reported, is_unsettled):
+    monkeypatch.setattr("kernelagent.agent.search.confirming.FAR", FAR)
     add_attempt(store, 0.99)
     verdicts = [verdict(speedup) for speedup in later]
     recheck_winner(store, Watched(evaluator, lambda *_: verdicts.pop(0)), Observer())
