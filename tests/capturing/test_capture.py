@@ -19,6 +19,8 @@ from torch import nn
 
 import kernelagent
 from kernelagent import KernelAgentError
+from kernelagent.models.capturing.constructor_calls import remembering
+from kernelagent.models.capturing.guesses import is_setting
 from kernelagent.tasks.files import read_task
 
 CELLS = [
@@ -169,6 +171,15 @@ def test_a_module_that_comes_out_different_is_refused_until_its_arguments_are_gi
     changed.up = nn.Identity()
     with pytest.raises(KernelAgentError, match=r'init=\{"config": \.\.\.\}'):
         captured(changed, torch.randn(5, 8))
+
+
+def test_arguments_that_leave_no_trace_are_known_if_the_module_was_seen_being_made(notebook):
+    with remembering(is_setting):
+        waves, mlp = notebook.Waves(base=500.0), notebook.Mlp(notebook.Config(width=6))
+        cached = notebook.Cached({"token": "not needed"})
+    for module, x in ((waves, torch.randn(5, 4)), (mlp, torch.randn(5, 6)), (cached, torch.randn(5))):
+        assert_rebuilds(captured(module, x), module, x)
+    assert "not needed" not in Path("task.py").read_text()
 
 
 def test_sizes_layouts_and_scales_carry_over_to_a_size_that_was_not_seen(notebook):

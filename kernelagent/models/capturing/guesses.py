@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kernelagent.models.capturing.constructor_calls import remembered
 from kernelagent.models.capturing.likeness import attributes, weights
 
 _KINDS = {
@@ -37,7 +38,10 @@ class Guesses:
         kind = _kind(parameter)
         own = self._named(parameter.name, kind, self._holders[:1])
         others = self._named(parameter.name, kind, self._holders[1:])
-        return _distinct([*own, *default, *others, *self._of_kind(kind), *([None] if default else [])])
+        given = [value for name, value in remembered(self._module).items() if name == parameter.name]
+        numbers = [value for value in given if isinstance(value, int | float)]
+        likely = [*own, *numbers, *default, *others, *self._of_kind(kind), *([None] if default else [])]
+        return _distinct([*likely, *given])  # Last, or a config that the module does not need would be published.
 
     def _named(self, name: str, kind: type | None, holders: list[nn.Module]) -> Iterator[Any]:
         for holder in holders:
@@ -95,6 +99,10 @@ def _kind(parameter: inspect.Parameter) -> type | None:
     if re.search("config|cfg|^args$|params$", f"{parameter.name}", re.IGNORECASE) or "Config" in annotation:
         return object
     return _KINDS.get(annotation) or (type if re.fullmatch("block(_?(class|cls|fn|type))?", parameter.name) else None)
+
+
+def is_setting(value: Any) -> bool:
+    return isinstance(value, _SCALARS) or _is_config(value)
 
 
 def _is_config(value: Any) -> bool:

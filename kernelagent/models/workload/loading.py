@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from kernelagent.errors import UsageError
+from kernelagent.models.capturing.constructor_calls import remembering
+from kernelagent.models.capturing.guesses import is_setting
 from kernelagent.sandbox.harness.modules import seed_all
 from kernelagent.schema.verdict import without_folders
 
@@ -23,7 +25,8 @@ class Loaded:
         if missing := [name for name in ("get_model", "run") if not callable(getattr(self._module, name, None))]:
             raise UsageError(f"It defines no {missing[0]}. A workload has get_model() and run(model).")
         self.seed()  # Every process then has the same random weights.
-        model = self._module.get_model()
+        with remembering(is_setting):
+            model = self._module.get_model()
         if not isinstance(model, nn.Module):
             raise UsageError(f"get_model() returns a {type(model).__name__}, not a torch.nn.Module.")
         self.model: nn.Module = getattr(model, "_orig_mod", model)  # How it is compiled is for us to try.
