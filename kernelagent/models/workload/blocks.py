@@ -118,8 +118,10 @@ class Finder:
         return fmean(max(floor.memory_ms, floor.compute_ms) for floor in floors)
 
     def _blocks_of(self, module: nn.Module) -> list[nn.Module]:
-        """What holds a stack of blocks is taken apart, unless it is itself one of several that are the same."""
-        is_repeated = sum(type(other) is type(module) and _shape(other) == _shape(module) for other in self._paths) > 1
+        """What holds a stack of blocks is taken apart, unless its class is itself a block's, as a ResNet's are."""
+        shapes = [_shape(other) for other in self._paths if type(other) is type(module)]
+        is_container = type(module) is nn.Sequential  # Its class says nothing.
+        is_repeated = shapes.count(_shape(module)) > 1 if is_container else len(set(shapes)) < len(shapes)
         is_whole = is_repeated or not any(map(is_stack, module.modules()))
         return [module] if is_whole and not _is_list(module) else self._parts_of(module)
 
