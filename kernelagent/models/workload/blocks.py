@@ -57,9 +57,9 @@ class Finder:
         self.total_ms = 0.0
 
     def capture(self, known: list[Captured]) -> list[Captured]:
-        """Of the calls that are not among the `known`. A block that no task can stand for gives way to its parts."""
+        """Given `known` ones, the other kinds of call to their modules. A block that can't be a task is taken apart."""
         found: list[Captured] = []
-        modules = self._first
+        modules = list(dict.fromkeys(span.module for each in known for span in each.spans)) or self._first
         self.total_ms, _ = self._fastest_pass([])  # Without hooks, whose own time belongs to no block.
         while modules:
             _, spans = self._fastest_pass(modules)
