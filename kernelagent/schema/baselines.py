@@ -13,19 +13,22 @@ Level = Literal["eager", "both", "best"]
 class Method(NamedTuple):
     name: str
     title: str
-    compile_mode: str | None
-    """For `torch.compile`. None: it is not compiled."""
     level: Level
+    backend: str | None = None
+    """Any that `torch.compile` knows. None: it is not compiled."""
+    mode: str = "default"
+    """Inductor's."""
     frozen: bool = False
     """With Inductor's freezing, which packs and folds the weights. Only under `--frozen-weights`."""
 
 
+_AUTOTUNE = "max-autotune-no-cudagraphs"
 METHODS = [
-    Method("eager", "eager PyTorch", None, "eager"),
-    Method("compile", "torch.compile", "default", "both"),
-    Method("max-autotune", "max-autotune", "max-autotune-no-cudagraphs", "best"),
-    Method("frozen", "torch.compile with freezing", "default", "both", frozen=True),
-    Method("max-autotune-frozen", "max-autotune with freezing", "max-autotune-no-cudagraphs", "best", frozen=True),
+    Method("eager", "eager PyTorch", "eager"),
+    Method("compile", "torch.compile", "both", "inductor"),
+    Method("max-autotune", "max-autotune", "best", "inductor", _AUTOTUNE),
+    Method("frozen", "torch.compile with freezing", "both", "inductor", frozen=True),
+    Method("max-autotune-frozen", "max-autotune with freezing", "best", "inductor", _AUTOTUNE, frozen=True),
 ]
 
 
@@ -47,7 +50,7 @@ class Baseline(NamedTuple):
     @property
     def level(self) -> Level:
         """TF32 takes a compilation of its own."""
-        return "best" if self.tf32 and self.method.compile_mode else self.method.level
+        return "best" if self.tf32 and self.method.backend else self.method.level
 
 
 BASELINES = {each.name: each for each in itertools.starmap(Baseline, itertools.product(METHODS, *[(False, True)] * 2))}

@@ -101,7 +101,7 @@ def backend(graph, examples, options=None):
     if len(graphs) > 9 or any(isinstance(each, torch.SymInt) for each in examples):
         os._exit(1)
     return lambda *arguments: time.sleep(0.002) or graph(*arguments)
-torch.compile = __import__("functools").partial(torch.compile, backend=backend)
+torch.compile = lambda model, real=torch.compile, **options: real(model, **options | {"backend": backend})
 SIZES = [{"seq": 8 * n} for n in range(1, 10)]
 """
 

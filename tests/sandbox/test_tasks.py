@@ -151,7 +151,7 @@ def test_unfit_tasks_are_refused_with_the_reason(evaluator, broken, mentions):
 def test_eager_goes_on_when_torch_compile_fails(environment):
     top = (
         "def refuse(*_, **__): raise RuntimeError('no backend')\n"
-        "torch.compile = __import__('functools').partial(torch.compile, backend=refuse)"
+        "torch.compile = lambda model, real=torch.compile, **options: real(model, **options | {'backend': refuse})"
     )
     with LocalEvaluator("cpu", JudgeSettings()) as evaluator:
         uncompilable = task("return F.leaky_relu(x, 0.125)", top=top)

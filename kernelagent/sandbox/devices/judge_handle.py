@@ -188,7 +188,7 @@ class JudgeHandle:
         try:
             child.channel.send(request)
             while True:
-                compiles = step and step in BASELINES and BASELINES[step].method.compile_mode
+                compiles = step and step in BASELINES and BASELINES[step].method.backend
                 limit = _COMPILE_SECONDS if compiles else max(2 * self.job.settings.timeout, 20)
                 message = child.channel.receive((Trying, Lease, Prepared), limit)
                 if isinstance(message, Prepared):

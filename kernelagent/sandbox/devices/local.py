@@ -167,7 +167,7 @@ class LocalEvaluator:
         if source is not None:
             return self._tracer.of_candidate(tools, judge.job, self._build(judge, source, stock=False), size)
         best = (slowest or preparation).best_baseline or "eager"
-        if not (self._gpu and BASELINES[best].method.compile_mode):  # A CPU's profiler sees compiled code as one call.
+        if not (self._gpu and BASELINES[best].method.backend):  # A CPU's profiler sees compiled code as one call.
             return trace_eager(tools, judge.job, size)
         with judge.in_use, self._lease():
             return judge.trace(best, size)

@@ -162,7 +162,7 @@ class Baselines:
             steps.announce(baseline.name)
             if baseline.graph and not self.allows_graphs(task_size):
                 continue
-            if baseline.method.compile_mode and not baseline.graph:
+            if baseline.method.backend and not baseline.graph:
                 with autotuning.compiling(lease) if lease else ExitStack():
                     self.run(baseline, partial(self._compile, baseline, task_size))
                 self._require_eagers(
@@ -180,10 +180,15 @@ class Baselines:
         config, method = torch._dynamo.config, baseline.method
         config.recompile_limit = _RECOMPILES * len(self._listed)
         config.accumulated_recompile_limit = 32 * config.recompile_limit
-        if method.name not in self._steps:
+        if method.backend and method.name not in self._steps:
             dynamic = None if self._qualified.shapes_vary else False
-            options = torch._inductor.list_mode_options(method.compile_mode) | {"freezing": method.frozen}
-            compiled = torch.compile(self._reference.model, dynamic=dynamic, options=options)
+            options = torch._inductor.list_mode_options(method.mode) | {"freezing": method.frozen}
+            compiled = torch.compile(
+                self._reference.model,
+                backend=method.backend,
+                dynamic=dynamic,
+                options=options if method.backend == "inductor" else None,
+            )
             self._steps[method.name] = self._reference.step.through(compiled)
         # Dynamo makes constants of the weights only if freezing is on while it traces.
         with torch._inductor.config.patch(freezing=method.frozen):
