@@ -24,6 +24,7 @@ from kernelagent.runs.batch.result import BatchResult, batch_result
 from kernelagent.runs.batch.workload import Accelerated
 from kernelagent.runs.record import Attempt, Run
 from kernelagent.runs.result import Result, result_of
+from kernelagent.sandbox import languages
 from kernelagent.schema.baselines import Level
 from kernelagent.schema.settings import Dtype, Mode, Precision
 from kernelagent.schema.verdict import Verdict
@@ -64,7 +65,7 @@ class RunOptions(CheckOptions, total=False):
     hint: str | Sequence[str]
     start_from: File | Sequence[File]
     templates: File | None
-    language: Literal["cuda", "triton", "any"] | None
+    language: languages.Choice | None
     attempts: int | None
     variants: int | None
     max_cost: float | None

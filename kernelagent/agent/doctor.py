@@ -15,6 +15,7 @@ from kernelagent.runs.exchange import EndpointSettings
 from kernelagent.sandbox.devices import known_good, opening
 from kernelagent.sandbox.devices.gpus import choose, counters_are_restricted, list_gpus
 from kernelagent.sandbox.isolation.confinement.layers import probe, require_all
+from kernelagent.sandbox.languages import languages_for
 from kernelagent.sandbox.toolchain import find_toolchain, newer_runtime
 from kernelagent.schema.settings import cache_folder
 
@@ -114,12 +115,12 @@ def _test_kernel(observer: Observer) -> Iterator[Finding]:
     with opening.open_evaluator("auto", known_good.SETTINGS) as evaluator:
         try_known_good(evaluator, observer)
         yield _ok("Test kernel", f"built, checked and timed on {evaluator.machine.name}")
-        if evaluator.machine.kind == "cuda":
+        for language in languages_for(evaluator.machine.kind, "any")[1:]:
             try:
-                try_known_good(evaluator, observer, "triton")
-                yield _ok("Triton", "a test kernel was compiled, checked and timed")
+                try_known_good(evaluator, observer, language.name)
+                yield _ok(language.title, "a test kernel was compiled, checked and timed")
             except KernelAgentError as error:
-                yield _note("Triton", f"For candidates in Triton: {error}")
+                yield _note(language.title, f"For candidates in {language.title}: {error}")
 
 
 def _model() -> Finding:

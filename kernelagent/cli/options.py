@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from kernelagent.sandbox import languages
+
 Text = str | None
 Count = int | None
 Amount = float | None
@@ -38,7 +40,7 @@ class Steering:
     hint: Annotated[list[str] | None, Option(metavar="TEXT", help="Advice, put in every prompt. May repeat.")] = None
     templates: Annotated[File, Option(metavar="DIR", help="Your own prompt templates.")] = None
     language: Annotated[
-        Literal["cuda", "triton", "any"] | None, Option(help="What kernels are asked for on a GPU.  [default: cuda]")
+        languages.Choice | None, Option(help="What kernels are asked for on a GPU.  [default: cuda]")
     ] = None
 
 

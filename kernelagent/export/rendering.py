@@ -13,7 +13,7 @@ from kernelagent.export.facts import facts_of
 from kernelagent.export.header import header_lines
 from kernelagent.export.inlining import Inliner
 from kernelagent.runs.record import Attempt, Bench, Run
-from kernelagent.sandbox.languages.triton import TRITON
+from kernelagent.sandbox.languages import languages_in
 from kernelagent.schema.verdict import Verdict
 
 _ENTRY_POINTS = {
@@ -51,21 +51,16 @@ def render(parts: Sequence[Checked], usage: Sequence[str] = ()) -> str:
     cast = f", after .to(torch.{settings.dtype})" if settings.dtype else ""
     autocast = parts[0].here.preparation.autocast
     under = ["torch.no_grad()"] * (not settings.backward) + [f"autocast to {autocast}"] * bool(autocast)
+    languages = [each for part in parts for each in languages_in(part.attempt.code or "", part.here.machine.kind)]
     return environment.from_string(template).render(
         parts=[_fields(part, inliner, f"_{number}" if usage else "") for number, part in enumerate(parts, 1)],
         usage="\n".join(usage).splitlines(),
         conditions=f"in {settings.mode} mode{' under ' * bool(under)}{' and '.join(under)}{cast}",
         kind=kind,
         fuses_loss=fuses_loss,
-        compilers=" and ".join(sorted({_compilers(part) for part in parts})),
+        compilers=" and ".join(sorted({language.compilers for language in languages})),
         runtime=inliner,
     )
-
-
-def _compilers(part: Checked) -> str:
-    if TRITON.is_in(part.attempt.code or ""):
-        return "Triton"
-    return "ninja and nvcc" if part.here.machine.kind == "cuda" else "ninja and a C++ compiler"
 
 
 def _fields(part: Checked, runtime: Inliner, suffix: str) -> dict[str, object]:

@@ -1,20 +1,19 @@
 """Chooses the technique notes, which are in templates/notes."""
 
 from kernelagent.prompts.traits import Traits
+from kernelagent.sandbox.languages.language import Language
 
 _WORTH_A_NOTE = 0.03
 """Of eager's time. It is low, since a small share grows once the large ones are dealt with."""
 _WORTH_A_KERNEL = 0.2
 """The share from which products are worth the long note on how to write them."""
-_ONLY_FOR_CUDA = ("matmul", "mma", "hopper", "wgmma", "dependent_launch", "generation", "memory", "direct", "scans")
 
 
-def notes_for(traits: Traits, language: str = "cuda") -> list[str]:
+def notes_for(traits: Traits, language: Language) -> list[str]:
     """Their names, the most useful first."""
     weights = _on_a_gpu(traits) if traits.gpu else _on_a_cpu(traits)
     weights["backward"] = 4 * traits.backward
-    if language == "triton":
-        weights |= dict.fromkeys(_ONLY_FOR_CUDA, 0) | {"triton": 1}
+    weights |= language.notes
     return sorted((name for name in weights if weights[name] >= _WORTH_A_NOTE), key=lambda name: -weights[name])
 
 

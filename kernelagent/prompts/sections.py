@@ -59,7 +59,7 @@ def _of_the_task(brief: Brief, detail: Detail) -> dict[str, object]:
         "detail": detail,
         "traits": traits,
         "language": language,
-        "notes": notes_for(traits, language.name)[: detail.notes],
+        "notes": notes_for(traits, language)[: detail.notes],
         "imported": _imported(brief, detail.imported),
         "smallest": by_time[0] if by_time else None,
         "slowest": by_time[-1] if by_time else None,

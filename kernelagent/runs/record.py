@@ -10,6 +10,7 @@ from pydantic import AwareDatetime, BaseModel, Field
 from kernelagent.errors import UsageError
 from kernelagent.runs import ranking
 from kernelagent.runs.exchange import EndpointSettings, Reply, Request, Usage
+from kernelagent.sandbox import languages
 from kernelagent.schema.preparation import Machine, Preparation
 from kernelagent.schema.profile import Trace
 from kernelagent.schema.settings import JudgeSettings
@@ -51,7 +52,7 @@ class Steering(BaseModel):
     """The text of each of the user's own prompt templates, by the name of the one that it replaces."""
     start_from: list[str] = []
     """The source of each candidate to judge before the next request, and to build on."""
-    language: Literal["cuda", "triton", "any"] | None = None
+    language: languages.Choice | None = None
     """What kernels are asked for on a GPU. None: it was never said, so CUDA."""
 
     def plus(self, more: "Steering") -> "Steering":

@@ -23,6 +23,7 @@ from trials import task
 from kernelagent.prompts.notes import notes_for
 from kernelagent.prompts.prompt import Brief
 from kernelagent.prompts.traits import traits_of
+from kernelagent.sandbox.languages.inline import CUDA
 from kernelagent.schema.preparation import ClassSource, ListedSize, Span, Value
 from kernelagent.schema.profile import Kernel, Trace
 from kernelagent.schema.settings import JudgeSettings
@@ -119,7 +120,7 @@ TRANSPOSED = Task(filename="task.py", source="self.up = nn.ConvTranspose3d(8, 8,
     ],
 )
 def test_notes_follow_the_profile_the_precision_and_the_gpu(made, first, also, never):
-    notes = notes_for(traits_of(made))
+    notes = notes_for(traits_of(made), CUDA)
     assert notes[0] == first and set(also.split()) <= set(notes) and set(never.split()).isdisjoint(notes)
     assert text(made).count("\n## ") == len(notes)
 

@@ -55,6 +55,8 @@ CPP = Language(
     conventions="List your functions in `functions=[...]`, and write no `PYBIND11_MODULE`. "
     "`torch/extension.h` is included for you.",
     pitfalls=(),
+    notes={},
+    compilers="ninja and a C++ compiler",
     kernel_pattern=r"\bload_inline[ \t]*+\(",
     known_good=_CANDIDATE.format(source=_CPP, arguments='source, extra_cflags=["-O3", "-fopenmp"]'),
 )
@@ -76,6 +78,7 @@ CUDA = replace(
         "Give global names and macros distinctive spellings. The headers have taken `gamma`, `y1`, `index` and "
         "`half`, and a macro `N` or `T` breaks those that follow it.",
     ),
+    compilers="ninja and nvcc",
     known_good=_CANDIDATE.format(
         source=_CUDA, arguments='"torch::Tensor twice(torch::Tensor x);", source, extra_cuda_cflags=["-O3"]'
     ),

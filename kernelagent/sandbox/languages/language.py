@@ -1,6 +1,7 @@
-"""The seam between a kernel language and the rest: how it is asked for, and seen to run."""
+"""The seam between a kernel language and the rest: how it is asked for, seen to run and shipped."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -18,6 +19,12 @@ class Language:
     what_may_run: str
     conventions: str
     pitfalls: tuple[str, ...]
+    notes: Mapping[str, float]
+    """Weights for prompts/templates/notes, in place of those that the task gives. 0 leaves a note out."""
+
+    # How it is shipped.
+    compilers: str
+    """What an export needs on its user's machine."""
 
     # How it is seen to run.
     kernel_pattern: str

@@ -2,6 +2,7 @@
 
 from kernelagent.sandbox.languages.language import Language
 
+_ONLY_FOR_CUDA = ("matmul", "mma", "hopper", "wgmma", "dependent_launch", "generation", "memory", "direct", "scans")
 _KNOWN_GOOD = """\
 import torch
 import triton
@@ -36,6 +37,8 @@ TRITON = Language(
         '`tl.dot` rounds float32 operands to TF32 unless given `input_precision="tf32x3"` or `"ieee"`. Cast half '
         "types to float32 before `tl.exp`, `tl.sqrt` and the like.",
     ),
+    notes=dict.fromkeys(_ONLY_FOR_CUDA, 0) | {"triton": 1},
+    compilers="Triton",
     kernel_pattern=r"@(?:\w++\.)?jit\b(?!\.)|\btriton\.jit\(",
     known_good=_KNOWN_GOOD,
     watcher="kernelagent.sandbox.worker.triton_kernels:watch",
