@@ -33,6 +33,7 @@ class Block(BaseModel):
     time_ms: float = Field(ge=0, allow_inf_nan=False)
     """Of all the calls. Inside a compiled region it is an estimate."""
     floor_ms: float = Field(ge=0, allow_inf_nan=False)
+    """0 if another program was on the GPU."""
     share: float
     """Of the baseline's time."""
     in_baseline: bool = True

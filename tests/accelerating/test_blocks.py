@@ -1,5 +1,6 @@
 """How a model is divided into blocks, and its time among them."""
 
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -8,9 +9,45 @@ import torch
 
 from kernelagent.models.examples import Examples
 from kernelagent.models.timeline import Span
+from kernelagent.models.workload import messages as m
 from kernelagent.models.workload.blocks import Captured, Finder, baseline_times
+from kernelagent.models.workload.serve import Runner
 from kernelagent.sandbox.harness.hardware import Cpu
 from kernelagent.sandbox.judge.timing.operators import Profiler
+from kernelagent.schema.profile import Rates
+from kernelagent.schema.workload import Setting
+
+WIDENING = """import torch
+
+def get_model():
+    return torch.nn.ModuleList([torch.nn.Linear(256, 512), torch.nn.Linear(512, 8192)])
+
+def run(model):
+    return model[1](model[0](torch.rand(256, 256)))
+"""
+
+
+@pytest.fixture
+def find_blocks(monkeypatch):
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    (file := Path("work.py").resolve()).write_text(WIDENING)
+    workload = m.Workload.model_construct(file=file, folder=file.parent, kind="cpu", entries=["0", "1"], trains=False)
+    runner = Runner(m.Load.model_construct(workload=workload, setting=Setting(name="eager"), pretend=False))
+    return lambda **more: runner.find_blocks(m.FindBlocks(time_ms=1, busy_ms=1, precision="strict", **more)).blocks
+
+
+def test_no_block_is_left_out_for_the_rates_of_a_shared_device(find_blocks, monkeypatch):
+    slow = Rates(bytes_per_second=1e3, flops={"float32": 1e3}, call_ms=0, cache_bytes=1)
+    monkeypatch.setattr("kernelagent.sandbox.judge.timing.operators.measure", lambda _: slow)
+    assert find_blocks() == []
+    assert (find_blocks(shared_device=True)[0].path, find_blocks(shared_device=True)[0].floor_ms) == ("1", 0)
+
+
+def test_blocks_are_listed_by_their_gain_and_numbered_in_the_order_of_their_calls(find_blocks, monkeypatch):
+    for module in ("blocks", "serve"):
+        monkeypatch.setattr(f"kernelagent.models.workload.{module}.LEAST_SHARE", 0)
+    blocks = find_blocks(shared_device=True)
+    assert [(block.path, block.task) for block in blocks] == [("1", "linear_2.py"), ("0", "linear.py")]
 
 
 def test_a_resnets_blocks_stay_whole_where_the_width_changes():

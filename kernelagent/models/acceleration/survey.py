@@ -26,9 +26,12 @@ def survey(
         observer.stage(f"Profiling {baseline.way.setting.name}, and capturing the blocks")
         with runners.lease():
             busy_ms = runners.hold([baseline.way])[0].ask(m.Profile(), m.Profiled).busy_ms
-        request = m.FindBlocks(time_ms=baseline.ms, busy_ms=busy_ms or baseline.ms, precision=precision)
         (runner,) = runners.hold([Way(baseline.way.setting, pretend=True)])
         with runners.lease():
+            busy = runners.busy_notes()
+            request = m.FindBlocks(
+                time_ms=baseline.ms, busy_ms=busy_ms or baseline.ms, precision=precision, shared_device=bool(busy)
+            )
             found = runner.ask(request, m.Blocks)
             runner.ask(m.Record(file=runners.folder / "outputs.pt"), m.Done)  # There must be something to compare.
     except Failed as failure:
@@ -44,7 +47,7 @@ def survey(
         settings=settings,
         baseline=baseline.timed,
         blocks=blocks,
-        notes=notes + found.notes,
+        notes=notes + found.notes + busy,
     )
     tasks = [Task(filename=block.task, source=found.sources[block.task]) for block in blocks]
     return result, [Found(name=x.task, task=task, time_ms=x.time_ms) for x, task in zip(blocks, tasks, strict=True)]

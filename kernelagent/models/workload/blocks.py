@@ -49,7 +49,8 @@ class Captured:
 
 
 class Finder:
-    def __init__(self, examples: Examples, entries: list[nn.Module], profiler: Profiler, scratch: Path) -> None:
+    def __init__(self, examples: Examples, entries: list[nn.Module], profiler: Profiler | None, scratch: Path) -> None:
+        """Without a `profiler`, every floor is 0."""
         self._examples, self._profiler, self._scratch = examples, profiler, scratch
         self._paths = {module: path for path, module in examples.model.named_modules()}
         self._first = [block for entry in entries for block in self._blocks_of(entry)]
@@ -113,6 +114,8 @@ class Finder:
         return Captured(_name(name, seen[0]), path, text.source, key, spans, len(spans) * self._floor_ms(text))
 
     def _floor_ms(self, text: TaskText) -> float:
+        if self._profiler is None:
+            return 0
         with verification.model_of(text.source, text.device) as model:
             floors = [self._profiler.run(*_step(model, seen, text.device), tf32=True).floor for seen in text.calls]
         return fmean(max(floor.memory_ms, floor.compute_ms) for floor in floors)

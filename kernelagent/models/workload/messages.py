@@ -75,6 +75,8 @@ class FindBlocks(BaseModel):
     time_ms: float
     busy_ms: float
     precision: Precision
+    shared_device: bool = False
+    """Another program is on the GPU. Its rates would seem low, and a block already at its floor, so none is taken."""
 
 
 class Blocks(BaseModel):

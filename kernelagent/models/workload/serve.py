@@ -113,7 +113,8 @@ class Runner:
     def find_blocks(self, request: m.FindBlocks) -> m.Blocks:
         device = hardware.Cuda() if self._workload.kind == "cuda" else hardware.Cpu()
         examples = Examples(self._loaded.model, self._loaded.run)
-        finder = Finder(examples, self._entries.modules, Profiler(device, request.precision, None), self._scratch)
+        profiler = None if request.shared_device else Profiler(device, request.precision, None)
+        finder = Finder(examples, self._entries.modules, profiler, self._scratch)
         with torch.no_grad(), self._with_output_layers(finder.notes):
             found = finder.capture([])
             times = baseline_times(found, finder.total_ms, request.time_ms, request.busy_ms)
@@ -121,9 +122,10 @@ class Runner:
             others = finder.capture(found) if any(each.spans[0].label[1] for each in found) else []
         times += baseline_times(others, finder.total_ms, request.time_ms, request.busy_ms)
         result, names = m.Blocks(blocks=[], sources={}, notes=list(dict.fromkeys(finder.notes))), Counter[str]()
-        for each, ms in sorted(zip(found + others, times, strict=True), key=lambda pair: pair[0].floor_ms - pair[1]):
+        # Numbered in the order of their calls, not of their times, so that stored replies fit another survey too.
+        for each, ms in zip(found + others, times, strict=True):
+            names[each.name] += 1
             if ms - each.floor_ms >= LEAST_SHARE * request.time_ms:
-                names[each.name] += 1
                 task = f"{each.name}{f'_{names[each.name]}' * (names[each.name] > 1)}.py"
                 result.sources[task] = each.source
                 result.blocks.append(
@@ -138,6 +140,7 @@ class Runner:
                         in_baseline=any(each is other for other in found),
                     )
                 )
+        result.blocks.sort(key=lambda block: block.floor_ms - block.time_ms)
         return result
 
     def _with_output_layers(self, notes: list[str]) -> AbstractContextManager[None]:

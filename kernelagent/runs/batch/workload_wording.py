@@ -30,7 +30,7 @@ def block_rows(result: Accelerated) -> list[list[str]]:
 
 def _block_row(block: BlockResult) -> list[str]:
     share = figures.share(block.share) + " uncompiled" * (not block.in_baseline)
-    floor = figures.share(block.floor_ms * block.share, block.time_ms)
+    floor = figures.share(block.floor_ms * block.share or None, block.time_ms)
     best = f"{block.best.timing.speedup:.2f}x" if block.best and block.best.timing else "-"
     kept = "yes" if block.kept else f"no: {block.reason.splitlines()[0] if block.reason else ''}"
     return [block.task, block.path or "the model", str(block.instances), str(block.calls), share, floor, best, kept]
