@@ -67,15 +67,15 @@ def measure(fast, device: str) -> list[bool]:
         bare = fast.Instance(fast.EXPORT, weights, torch.empty(0, device=device).device)
         calls = [lambda each=each, inputs=inputs: each(*inputs) for each in (model, bare.module)]
         with lease(gpu.uuid if gpu else "cpu", threading.Event()):
-            ours, theirs = race(calls, wait=True)
+            ours, theirs = race(calls)
             added = statistics.median(a - b for a, b in zip(ours, theirs, strict=True))
-            launch = [statistics.median(each) for each in race(calls, wait=False)]
+            queued = statistics.median(a - b for a, b in zip(*race(calls, in_a_row=10), strict=True))
             told = f"a call adds {added:.1f} us to {statistics.median(theirs):.1f}"
-            told += f" ({launch[0] - launch[1]:.1f} us until it returns)"
+            told += f" ({queued:.1f} us to each of ten in a row, until they return)"
             holds.append(added <= MOST_ADDED_US)
             if gpu:
                 replays = [captured(call) for call in calls]
-                ours, theirs = race(replays, wait=True)
+                ours, theirs = race(replays)
                 ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
                 own, other = map(kernels, replays)
                 told += f"; a replay takes {ratio:.3f} of {statistics.median(theirs):.1f} us"
@@ -92,18 +92,19 @@ def on(device: str, dtype, value):
     return value.to(device, dtype if dtype and value.is_floating_point() else value.dtype) if is_tensor else value
 
 
-def race(calls, *, wait: bool) -> list[list[float]]:
-    """Microseconds for each call on an idle device, in rounds of random order."""
+def race(calls, in_a_row: int = 1) -> list[list[float]]:
+    """Microseconds for each call on an idle device, in rounds of random order. Only a lone call is waited for."""
     synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     times = [[] for _ in calls]
     for _ in range(ROUNDS):
         for index in random.sample(range(len(calls)), len(calls)):
             synchronize()
             start = time.perf_counter()
-            calls[index]()
-            if wait:
+            for _ in range(in_a_row):
+                calls[index]()
+            if in_a_row == 1:
                 synchronize()
-            times[index].append(1e6 * (time.perf_counter() - start))
+            times[index].append(1e6 * (time.perf_counter() - start) / in_a_row)
     return [each[ROUNDS // 10 :] for each in times]
 
 
