@@ -78,21 +78,22 @@ class Patch:
 
     def examine(self, module: Any) -> None:
         """Compares it with the verified one, and notes what `changed` is to look at from now on."""
-        reference = self.export.reference
+        reference, interned = self.export.reference, self.export.interned
         child, self.pool, self.weights = reference.roles[self.role_index].child, None, []
         depth, verified = len(steps_to(child)), reference.model.get_submodule(child)
         self.objection = self.standing or reference.difference(module, child, same_constants=self.frozen is not None)
         if not self.objection:
-            self.steps = [steps[depth:] for steps in reference.steps]
+            self.steps = interned(steps[depth:] for steps in reference.steps)
             self.weights = [follow(module, steps) for steps in self.steps]
             owns = [own for _, own in verified.named_modules(remove_duplicate=False)]
-            self.parts = [
+            self.parts = interned(
                 (name, steps_to(name), original_class(part), len(part._modules), own.training, _hooks(own))
                 for (name, part), own in zip(module.named_modules(remove_duplicate=False), owns, strict=True)
-            ]
+            )
             settings = reference.settings(module, child)
             values = [(steps[depth:], follow(module, steps[depth:])) for steps in reference.read_of(settings)]
-            self.equal = [(steps, copy.deepcopy(x)) for steps, x in values if _is_literal(x)]
+            self.literals = interned(steps for steps, x in values if _is_literal(x))
+            self.values = [copy.deepcopy(x) for _, x in values if _is_literal(x)]
             self.same = [(s, x) for s, x in values if not (_is_literal(x) or tensors_in(x) or inspect.ismethod(x))]
             unlike = [s for s in settings if not alike(follow(module, s[depth:]), follow(reference.model, s))]
             self.unlike = " ".join(".".join(steps) for steps in unlike)
@@ -113,7 +114,7 @@ class Patch:
                 return f"it is not in {self.export.verified.mode} mode (call .{self.export.verified.mode}())"
             if name and _hooks(part) != hooks:
                 return f"there are hooks on {name}"
-        for steps, value in self.equal:
+        for steps, value in zip(self.literals, self.values, strict=True):
             if follow(module, steps) != value:
                 return f"its {'.'.join(steps)} has changed"
         for steps, value in self.same:

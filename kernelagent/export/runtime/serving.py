@@ -3,6 +3,7 @@
 import threading
 import warnings
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -56,11 +57,16 @@ class Export:
         self.keeps_tensors: dict[torch.device, bool] = {}  # Whether an instance was seen to hold more than weights.
         self.pools: dict[Any, Pool] = {}
         self.plans: dict[object, Any] = {}
+        self._lists: dict[object, list[Any]] = {}
         if not hasattr(torch.ops.kernelagent, verified.operator):  # The same export may be imported under two names.
             self._register()
 
     def __reduce__(self) -> str:
         return "EXPORT"
+
+    def interned(self, items: Iterable[Any]) -> list[Any]:
+        """One list for all the layers. `torch.compile` checks each item of each list before every call."""
+        return self._lists.setdefault(key := tuple(items), list(key))
 
     def _register(self) -> None:
         """`state` is what a call writes to: first among the inputs, and then in the module."""
