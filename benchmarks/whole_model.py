@@ -1,6 +1,6 @@
 """Does an export of `accelerate` hold outside kernelagent? This imports only the workload and the export.
 
-    python benchmarks/whole_model.py WORKLOAD.py fast.py [--autotune] [--bare-loop]
+    python benchmarks/whole_model.py WORKLOAD.py fast.py [--autotune] [--bare-loop] [--set 'LENGTHS = [256]']
 
 Each setting gets a process. They compile side by side, and are then timed in turns. The fastest patched setting is
 held against the fastest plain one. --bare-loop is for a language model: it replays one CUDA graph for each token.
@@ -81,8 +81,9 @@ def kernels(call):
 
 
 @torch.no_grad()
-def serve(line, workload, setting, export):
-    user = runpy.run_path(workload)
+def serve(line, options, setting, export):
+    user = runpy.run_path(options.workload)
+    exec(options.set, user["run"].__globals__)
     model, run, fast = user["get_model"](), user["run"], None
     if export:
         sys.path.insert(0, str(export.parent))
@@ -127,6 +128,7 @@ def main():
     parser.add_argument("export", type=Path)
     parser.add_argument("--autotune", action="store_true", help="also max-autotune, which takes minutes")
     parser.add_argument("--bare-loop", action="store_true")
+    parser.add_argument("--set", default="", help="Python that changes the workload's globals, to time a part of it")
     options = parser.parse_args()
     modes = ["reduce-overhead", *["max-autotune"] * options.autotune]
     if ".generate(" in Path(options.workload).read_text():
@@ -139,7 +141,7 @@ def main():
     context, lines, times = multiprocessing.get_context("spawn"), {}, {way: [] for way in ways}
     for way in ways:
         lines[way], theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, options.workload, *way)).start()
+        context.Process(target=serve, args=(theirs, options, *way)).start()
         theirs.close()
     weight_bytes = max(line.recv() for line in lines.values())
     for _ in range(ROUNDS):
