@@ -31,7 +31,7 @@ from kernelagent.sandbox.judge.timing.operators import Profiler
 
 LEAST_SHARE = 0.01
 """Of the eager time. A smaller block is not captured."""
-_PASSES = 3
+_PASSES, _LONG_PASS_MS = 3, 1000
 _SIZES = 3
 """That a task is timed at. Each costs a compilation for every baseline."""
 
@@ -75,7 +75,8 @@ class Finder:
         return found
 
     def _fastest_pass(self, modules: list[nn.Module]) -> tuple[float, list[Span]]:
-        return min((timeline(self._examples, modules, _label) for _ in range(_PASSES)), key=itemgetter(0))
+        passes = 1 if self.total_ms > _LONG_PASS_MS else _PASSES
+        return min((timeline(self._examples, modules, _label) for _ in range(passes)), key=itemgetter(0))
 
     def _matters(self, spans: list[Span]) -> bool:
         return sum(span.ms for span in spans) >= LEAST_SHARE * self.total_ms
