@@ -75,7 +75,7 @@ class Baseline:
     baseline: Annotated[
         Literal["best", "both", "eager"] | None,
         Option(
-            help="both leaves out max-autotune, and eager torch.compile too.  "
+            help="eager: only that. both: torch.compile too. best: max-autotune too.  "
             "[default: best; for check, both; for demo, eager]"
         ),
     ] = None

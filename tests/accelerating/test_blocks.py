@@ -12,8 +12,10 @@ from kernelagent.models.timeline import Span
 from kernelagent.models.workload import messages as m
 from kernelagent.models.workload.blocks import Captured, Finder, baseline_times
 from kernelagent.models.workload.serve import Runner
+from kernelagent.models.workload.settings import settings_for
 from kernelagent.sandbox.harness.hardware import Cpu
 from kernelagent.sandbox.judge.timing.operators import Profiler
+from kernelagent.schema.baselines import BASELINES, Baseline, Method
 from kernelagent.schema.profile import Rates
 from kernelagent.schema.workload import Setting
 
@@ -74,3 +76,15 @@ def test_a_second_look_finds_other_calls_and_no_other_modules(tmp_path):
 def test_blocks_together_take_no_longer_than_the_baseline(eager_ms, expected):
     blocks = [Captured("", "", "", None, [Span(None, ms, [], ("", False, 0))], 0) for ms in (6, 2)]
     assert baseline_times(blocks, eager_ms, time_ms=5, busy_ms=5) == pytest.approx(expected)
+
+
+def test_a_new_baseline_is_a_setting_of_a_whole_model_too(monkeypatch):
+    monkeypatch.setitem(BASELINES, "aot", Baseline(Method("aot", "AOT", "both", "aot_eager"), False, False))
+    found = settings_for(torch.nn.Linear(1, 1), [""], "best", on_gpu=True, generates=False)
+    assert {each.name: each.lines for each in found} == {
+        "eager": [],
+        "compile": ["model.compile()"],
+        "reduce-overhead": ['model.compile(mode="reduce-overhead")'],
+        "max-autotune": ['model.compile(mode="max-autotune")'],
+        "aot": ['model.compile(backend="aot_eager")'],
+    }

@@ -4,7 +4,7 @@ import re
 
 from torch import nn
 
-from kernelagent.schema.baselines import Level
+from kernelagent.schema.baselines import Level, up_to
 from kernelagent.schema.workload import Setting
 
 _CHANNELS_LAST = ["model.to(memory_format=torch.channels_last)", "torch.backends.cudnn.benchmark = True"]
@@ -14,29 +14,39 @@ _RECOMPILES = "torch._dynamo.config.recompile_limit = 256"
 
 def settings_for(model: nn.Module, entries: list[str], level: Level, *, on_gpu: bool, generates: bool) -> list[Setting]:
     """`entries` are the outermost modules that it calls. The first setting is the plain one."""
-    modes = (
-        [] if level == "eager" else ["default", *["reduce-overhead"] * on_gpu, *["max-autotune"] * (level == "best")]
-    )
+    arguments = _compile_arguments(level, on_gpu=on_gpu)
     plain = base = Setting(name="eager")
     if generates:
         base = Setting(name="static cache", lines=[_STATIC, "model.generation_config.disable_compile = True"])
     elif any(isinstance(module, nn.Conv2d) for module in model.modules()):
         base = Setting(name="channels-last", lines=_CHANNELS_LAST)
     compiled: dict[str, list[str]] = {}
-    for mode in modes:
-        name, argument = ("compile", "") if mode == "default" else (mode, f'mode="{mode}"')
+    for name, argument in arguments.items():
         if not (generates and on_gpu):
             compiled[name] = [*base.lines, *(f"{_attribute(path)}.compile({argument})" for path in entries)]
         elif argument:  # There transformers compiles the decode steps itself.
             config = f"model.generation_config.compile_config = transformers.CompileConfig({argument})"
             compiled[name] = ["import transformers", _STATIC, config]
-    if modes and not generates and (stacks := _stacks(model)):
+    if arguments and not generates and (stacks := _stacks(model)):
         # A model may make a slower call of its blocks while it is compiled, as by spelling out a causal mask.
         loops = [f"for block in {_attribute(path)}: block.compile()" for path in stacks]
         compiled["compile each block"] = [*base.lines, _RECOMPILES, *loops]
     prefix = "" if base is plain else f"{base.name} + "
     others = [Setting(name=prefix + name, lines=lines, uncompiled=base.name) for name, lines in compiled.items()]
     return [plain, *[base] * (base is not plain), *others]
+
+
+def _compile_arguments(level: Level, *, on_gpu: bool) -> dict[str, str]:
+    """For each of a task's compiled baselines. A whole model gets its CUDA graphs from Inductor's mode."""
+    arguments = {}
+    for method in dict.fromkeys(each.method for each in up_to(level) if each.method.backend):
+        if method.backend != "inductor":
+            arguments[method.name] = f'backend="{method.backend}"'
+        elif method.mode == "default":
+            arguments |= {method.name: ""} | ({"reduce-overhead": 'mode="reduce-overhead"'} if on_gpu else {})
+        else:
+            arguments[method.name] = f'mode="{method.mode.removesuffix("-no-cudagraphs")}"'
+    return arguments
 
 
 def is_stack(module: nn.Module) -> bool:

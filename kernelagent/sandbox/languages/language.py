@@ -8,7 +8,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Language:
     name: str
-    """For `--language`, and of its two examples in prompts/templates/examples."""
+    """For `--language`, and of its examples in prompts/templates/examples: NAME.py.txt and NAME_backward.py.txt."""
     kind: str
     """Of the device that it runs on."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernelagent.sandbox.judge.comparison import chunks
 from kernelagent.sandbox.judge.inputs.edits import random_bytes
 
-Step = Callable[[Tensor, Random, int], None]
+Transform = Callable[[Tensor, Random, int], None]
 """Takes a flat tensor that is not empty, and its number among the task's."""
 
 

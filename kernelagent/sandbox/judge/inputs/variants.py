@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kernelagent.sandbox.judge.inputs import edits
 from kernelagent.sandbox.judge.inputs.proposals import Draw, Proposals
-from kernelagent.sandbox.judge.inputs.sources import Step, add_outliers, make_negative, ramp, random_signs
+from kernelagent.sandbox.judge.inputs.sources import Transform, add_outliers, make_negative, ramp, random_signs
 from kernelagent.sandbox.judge.refusal import Unfit
 
 
@@ -19,7 +19,7 @@ class Variant(NamedTuple):
     description: str
     groups: tuple[str, ...] = ()
     """The words in `SKIP_VARIANTS` that turn it off, besides its name. One is enough to keep inputs inside a domain."""
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Transform, ...] = ()
     """Change the random numbers that `get_inputs` starts from."""
     factor: tuple[float, float] | None = None
     """The range of a factor for all continuous inputs."""
