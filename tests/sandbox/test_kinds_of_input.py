@@ -163,6 +163,17 @@ CASES = {
         init="self.scale = nn.Parameter(torch.tensor(2.0))",
     ),
 }
+CASES |= {
+    f"{count}_slopes": Case(
+        "x",
+        f"torch.randn(64, {width})",
+        "self.act(x)",
+        "x.where(x > 0, self.act.weight * x)",
+        {"x.maximum(self.act.weight * x)": "past 1"},
+        init=f"self.act = nn.PReLU({count})",
+    )
+    for count, width in [(1, 96), (3, 3), (96, 96)]
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -28,15 +28,15 @@ class Checks:
         examiner = self.examiner
         # The smallest first, so that a workspace that is sized on the first call shows.
         sizes = sorted((task_size.size for task_size in examiner.qualified.task_sizes), key=product)
-        negated = lone_scales.failure(examiner, sizes[0]) if self._reference.scales.lone else None
+        of_scales = lone_scales.failure(examiner, sizes[0]) if self._reference.scales.lone else None
         self._homeless = self._worker.load(gather(self._reference.model))
         for number, size in enumerate(sizes):
             if number:
                 self._worker.renew()
             self._check_variants(size)
-        if negated:  # Told last, since any other fault shows there too.
+        if of_scales:  # Told last, since any other fault shows there too.
             examiner.variant, examiner.size = "own", sizes[0]
-            raise refusal("wrong", f"{diagnosis.OF_SCALES} {negated.detail}")
+            raise refusal("wrong", f"{diagnosis.OF_SCALES} {of_scales.detail}")
 
     def check_size(self, size: Size, *, outliers: bool = True) -> bool:
         """Raises `Stop` if it is wrong. False if the reference has no answer at this size."""

@@ -19,8 +19,8 @@ from kernelagent.sandbox.judge.reference.reference import Reference
 _PROBE_SECONDS = 3
 _LEAST_PROBES = 4
 OF_SCALES = (
-    "Wrong only where a scale or a gate among the weights is negative or zero, as training leaves some. "
-    "Don't move one past a maximum or an activation, nor divide by it."
+    "Wrong only where a scale or a gate among the weights is negative or zero, or has grown past 1, as training "
+    "leaves some. Don't move one past a maximum or an activation, nor divide by it."
 )
 
 

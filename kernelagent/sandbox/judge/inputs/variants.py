@@ -135,7 +135,11 @@ VARIANTS = {
         counts=True,
     ),
 }
-WEIGHTS = {"negative_weights": "negative scales and gates", "zero_weights": "scales and gates that are zero"}
+WEIGHTS = {
+    "negative_weights": "negative scales and gates",
+    "zero_weights": "scales and gates that are zero",
+    "large_weights": "slopes and gates above 1",
+}
 
 _WORDS = {name: {name, "all", *variant.groups} for name, variant in VARIANTS.items() if name != "own"}
 _WORDS |= {name: {name, "all"} for name in WEIGHTS}

@@ -59,8 +59,8 @@ class Admission:
             reference.reseed(SEED)
             if not self._passes(attempt):
                 return False
-            with reference.lone_scales_times(-1):
-                return not reference.scales.lone or self._passes(attempt)
+            with reference.lone_scales_changed(kind):
+                return kind not in reference.scales.lone or self._passes(attempt)
 
         def admit(kind: str) -> None:
             reference.scales.admitted[kind] = admitted = _largest_set(kinds[kind], partial(works, kind))

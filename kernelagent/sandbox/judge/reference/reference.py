@@ -81,21 +81,22 @@ class Reference:
         self.forget_float64()
 
     @contextmanager
-    def lone_scales_times(self, factor: float) -> Iterator[None]:
-        def multiply(by: float) -> None:
-            for name in self.scales.lone:
-                self.model.get_parameter(name).data.mul_(by)
+    def lone_scales_changed(self, change: str | float) -> Iterator[None]:
+        def assign(values: dict[str, Tensor]) -> None:
+            for name, value in values.items():
+                self.model.get_parameter(name).data.copy_(value)
                 self.forget_float64()
 
-        multiply(factor)
+        before = self.scales.lone_values(self.model, 1)
+        assign(self.scales.lone_values(self.model, change))
         try:
             yield
         finally:
-            multiply(1 / factor)
+            assign(before)
 
     @contextmanager
     def scales_unvaried(self, seed: int) -> Iterator[None]:
-        """With none of them negated or zero. It leaves the weights of this seed."""
+        """With all of them near their initial values. It leaves the weights of this seed."""
         admitted, self.scales.admitted = self.scales.admitted, {}
         try:
             self.reseed(seed)
