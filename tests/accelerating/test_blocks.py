@@ -88,3 +88,13 @@ def test_a_new_baseline_is_a_setting_of_a_whole_model_too(monkeypatch):
         "max-autotune": ['model.compile(mode="max-autotune")'],
         "aot": ['model.compile(backend="aot_eager")'],
     }
+
+
+def test_every_setting_aligns_weights_that_were_mapped_from_a_file():
+    model = torch.nn.Linear(4, 4)
+    for setting in range(2):
+        model.weight.data = torch.arange(17.0)[1:].view(4, 4)
+        exec(
+            "\n".join(settings_for(model, [""], "both", on_gpu=False, generates=False)[setting].lines), {"model": model}
+        )
+        assert (model.weight.data_ptr() % 64, model.weight[0, 0]) == (0, 1)

@@ -451,3 +451,12 @@ def test_a_tensor_in_a_list_is_watched():
         change()
         for _ in range(3):
             torch.testing.assert_close(model(x), x * model.tables[0])
+
+
+def test_weights_off_alignment_get_a_warning_whose_remedy_ends_the_copies(model):
+    model.linear.weight.data = torch.randn(257)[1:].view(16, 16)
+    with pytest.warns(UserWarning, match="copies weights in every call") as caught:
+        assert_candidate_runs(model)
+    exec(str(caught[0].message).partition("run: ")[2], {"model": model})
+    with warnings.catch_warnings(action="error"):
+        assert_candidate_runs(model)

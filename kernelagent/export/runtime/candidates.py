@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
@@ -13,7 +14,7 @@ from torch.utils import cpp_extension
 from kernelagent.export.runtime.building import loader
 from kernelagent.export.runtime.embedding import as_judged
 from kernelagent.export.runtime.facts import Layout, Unverified
-from kernelagent.export.runtime.guard import ALIGNMENT
+from kernelagent.export.runtime.guard import ALIGNMENT, REALIGN
 from kernelagent.export.runtime.reference import steps_to
 from kernelagent.export.runtime.trees import flat, follow, nested, nesting_of, tensors_in
 from kernelagent.sandbox.harness.strides import has_strides, restrided
@@ -48,6 +49,9 @@ class Instance:
         self.copies = [
             (own, x.view(own.shape)) for own, x in pairs if own.data_ptr() != x.data_ptr() and all(own.stride())
         ]
+        if any(weight.data_ptr() % ALIGNMENT for _, weight in self.copies):
+            told = f"ModelNew copies weights in every call, since they are not aligned to {ALIGNMENT} bytes."
+            warnings.warn(f"{told} If nothing else writes to their memory, run: {REALIGN}", stacklevel=1)
         has_hooks = module._forward_hooks or module._forward_pre_hooks
         self.forward = module if has_hooks or type(module).__call__ is not nn.Module.__call__ else module.forward
         self.conforms: dict[object, bool] = {}

@@ -12,6 +12,7 @@ from kernelagent.export.runtime.reference import Reference
 from kernelagent.export.runtime.trees import SCALARS, flat
 
 ALIGNMENT = 64  # The widest vector load, and what PyTorch's allocators give at the least.
+REALIGN = "for weight in model.parameters(): weight.data = weight.data.clone()"
 PLAIN = (Tensor, nn.Parameter)
 _TYPES: dict[str, Any] = {"int": (int, torch.SymInt), "float": float, "bool": bool, "str": str, "NoneType": type(None)}
 

@@ -4,6 +4,7 @@ import re
 
 from torch import nn
 
+from kernelagent.export.runtime.guard import ALIGNMENT, REALIGN
 from kernelagent.schema.baselines import Level, up_to
 from kernelagent.schema.workload import Setting
 
@@ -33,7 +34,10 @@ def settings_for(model: nn.Module, entries: list[str], level: Level, *, on_gpu: 
         compiled["compile each block"] = [*base.lines, _RECOMPILES, *loops]
     prefix = "" if base is plain else f"{base.name} + "
     others = [Setting(name=prefix + name, lines=lines, uncompiled=base.name) for name, lines in compiled.items()]
-    return [plain, *[base] * (base is not plain), *others]
+    settings = [plain, *[base] * (base is not plain), *others]
+    # As from_pretrained maps them from a file. An export would copy them in every call.
+    first = [REALIGN] * (not on_gpu and any(weight.data_ptr() % ALIGNMENT for weight in model.parameters()))
+    return [each.model_copy(update={"lines": first + each.lines}) for each in settings]
 
 
 def _compile_arguments(level: Level, *, on_gpu: bool) -> dict[str, str]:
