@@ -31,6 +31,9 @@ def run(model):
 
 @pytest.fixture
 def find_blocks(monkeypatch):
+    """The second layer is given most of the time, whatever the clock says."""
+    monkeypatch.setattr("kernelagent.models.workload.blocks.LEAST_SHARE", 0)
+    monkeypatch.setattr("kernelagent.models.workload.serve.baseline_times", lambda found, *_: [0.1, 0.8][: len(found)])
     monkeypatch.setattr(sys, "argv", sys.argv)
     (file := Path("work.py").resolve()).write_text(WIDENING)
     workload = m.Workload.model_construct(file=file, folder=file.parent, kind="cpu", entries=["0", "1"], trains=False)
@@ -42,12 +45,10 @@ def test_no_block_is_left_out_for_the_rates_of_a_shared_device(find_blocks, monk
     slow = Rates(bytes_per_second=1e3, flops={"float32": 1e3}, call_ms=0, cache_bytes=1)
     monkeypatch.setattr("kernelagent.sandbox.judge.timing.operators.measure", lambda _: slow)
     assert find_blocks() == []
-    assert (find_blocks(shared_device=True)[0].path, find_blocks(shared_device=True)[0].floor_ms) == ("1", 0)
+    assert [(block.path, block.floor_ms) for block in find_blocks(shared_device=True)] == [("1", 0), ("0", 0)]
 
 
-def test_blocks_are_listed_by_their_gain_and_numbered_in_the_order_of_their_calls(find_blocks, monkeypatch):
-    for module in ("blocks", "serve"):
-        monkeypatch.setattr(f"kernelagent.models.workload.{module}.LEAST_SHARE", 0)
+def test_blocks_are_listed_by_their_gain_and_numbered_in_the_order_of_their_calls(find_blocks):
     blocks = find_blocks(shared_device=True)
     assert [(block.path, block.task) for block in blocks] == [("1", "linear_2.py"), ("0", "linear.py")]
 
