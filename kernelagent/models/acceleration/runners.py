@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from pydantic import BaseModel
 
 from kernelagent.models.workload import messages as m
-from kernelagent.sandbox.devices.gpus import Gpu, busy_note
+from kernelagent.sandbox.devices.gpus import Gpu, busy_notes
 from kernelagent.sandbox.devices.lease import lease
 from kernelagent.sandbox.isolation.confinement import layers
 from kernelagent.sandbox.isolation.confinement.cgroups import host_cores, host_memory
@@ -146,7 +146,7 @@ class Runners:
         return lease(self._gpu.uuid if self._gpu else "cpu", threading.Event())
 
     def busy_notes(self) -> list[str]:
-        return [note] if self._gpu and (note := busy_note(self._gpu)) else []
+        return busy_notes(self._gpu)
 
     def _order(self, way: Way, beside: int) -> m.Load:
         workload = self._workload

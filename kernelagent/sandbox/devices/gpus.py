@@ -135,16 +135,18 @@ def counters_are_restricted() -> bool:
     return b"RmProfilingAdminOnly: 1" in _read(_DRIVER_SETTINGS)
 
 
-def busy_note(gpu: Gpu) -> str | None:
+def busy_notes(gpu: Gpu | None) -> list[str]:
     """A warning if a program other than kernelagent is on the GPU. Ours take turns, through the lease."""
+    if gpu is None:
+        return []
     try:
         with _nvml():
             running = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid))
     except pynvml.NVMLError:
-        return None
+        return []
     if others := strangers([process.pid for process in running]):
-        return f"Another program is using this GPU (process {', '.join(map(str, others))}), so times may be off."
-    return None
+        return [f"Another program is using this GPU (process {', '.join(map(str, others))}), so times may be off."]
+    return []
 
 
 def strangers(pids: list[int]) -> list[int]:

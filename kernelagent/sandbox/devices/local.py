@@ -103,7 +103,7 @@ class LocalEvaluator:
                 # The import takes seconds, for which a GPU need not wait. On a CPU it would disturb another's clock.
                 judge.launch(import_compiler=bool(self._gpu) and judge.job.settings.baseline != "eager")
                 with self._lease():
-                    busy = self._busy_notes()
+                    busy = gpus.busy_notes(self._gpu)
                     prepared = judge.start(self._rates)
                 if (profile := prepared.preparation.profile) and not busy:
                     self._rates = profile.rates
@@ -221,7 +221,7 @@ class LocalEvaluator:
             for worker in workers:
                 stack.callback(worker.kill)  # So that they end side by side.
             on_stage("checking")
-            busy = self._busy_notes()
+            busy = gpus.busy_notes(self._gpu)
             for worker, its_builds in zip(workers, builds, strict=True):
                 with suppress(ChannelClosed):  # The judge will find it dead.
                     worker.channel.send(its_builds.assignment(worker.scratch))
@@ -261,9 +261,6 @@ class LocalEvaluator:
 
     def _lease(self) -> AbstractContextManager[None]:
         return lease(self._gpu.uuid if self._gpu else "cpu", self._closed)
-
-    def _busy_notes(self) -> list[str]:
-        return [note] if self._gpu and (note := gpus.busy_note(self._gpu)) else []
 
     def __enter__(self) -> Self:
         return self
