@@ -21,7 +21,6 @@ from kernelagent.runs import wording
 from kernelagent.runs.exchange import Reply
 from kernelagent.runs.record import Attempt, Bench, Run
 from kernelagent.sandbox.evaluator import Evaluator, new_seed
-from kernelagent.sandbox.languages import LANGUAGES
 from kernelagent.sandbox.toolchain import newer_runtime
 from kernelagent.schema.verdict import Verdict
 
@@ -61,8 +60,7 @@ def export(
     here, source = checked.here, code if format == "plain" else render([checked])
     content = source.encode()
     if format == "wheel":
-        libraries = built_libraries(checked, confined=confined)
-        if not (libraries or any(language.watcher and language.is_in(code) for language in LANGUAGES)):
+        if not (libraries := built_libraries(checked, confined=confined)):
             raise UsageError(
                 "This candidate builds nothing until it has a device or an input, so a wheel can't hold its library. "
                 "Export it with --format module, or choose another --attempt."

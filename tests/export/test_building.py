@@ -31,7 +31,7 @@ def test_it_builds_without_kernelagent_or_ninja_on_the_path(tmp_path):
     variables = {"PATH": str(tmp_path / "bin"), "HOME": str(tmp_path), "TORCH_EXTENSIONS_DIR": str(tmp_path / "built")}
     command = [sys.executable, "-W", "error:ModelNew falls back", "-c", USE]
     subprocess.run(command, env=variables, check=True, timeout=600)
-    assert len([path for path in tmp_path.glob("built/**/*") if path.is_file()]) == 1
+    assert len([path for path in tmp_path.glob("built/**/*") if path.is_file()]) == 2  # The kernel, and call_key.
 
 
 def test_with_no_compiler_the_cache_serves_and_else_the_reference(monkeypatch):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
@@ -21,6 +22,9 @@ from kernelagent.sandbox.harness.strides import has_strides, restrided
 from kernelagent.sandbox.harness.weights import load_weights, sources
 
 _SIZES_APART = 8
+_MOST_REPEATS = 1024
+Keying = Callable[[Any], bytes | None]
+"""Gives the key under which a call with these inputs may be repeated."""
 
 
 class Instance:
@@ -101,7 +105,6 @@ class Pool:
     def __init__(self, export: Any, weights: list[Tensor], device: torch.device) -> None:
         self.export, self.device, self.views = export, device, views(weights)
         self.weights = {name: weight.data for name, weight in zip(export.reference.names, weights, strict=True)}
-        self.default_stream: object = None
         self.in_graphs: list[Instance] = []  # They live as long as the weights, which those graphs read too.
         self.reset(None)
 
@@ -112,8 +115,9 @@ class Pool:
         self.repeats: dict[object, tuple[Instance, object, dict[str, Layout]]] = {}
         """For eager calls on the default stream that are like an earlier one, and need no further look."""
 
-    def run(self, inputs: Any, size: object, layouts: dict[str, Layout], in_operator: bool, call: object) -> Any:
-        """`call` is the key under which it may be repeated, or None."""
+    def run(
+        self, inputs: Any, size: object, layouts: dict[str, Layout], in_operator: bool, keying: Keying | None
+    ) -> Any:
         lacks, stream = self.export.verified.lacks, None
         if self.objection:
             raise Unverified(self.objection)
@@ -121,9 +125,7 @@ class Pool:
             if torch.accelerator.current_device_index() != index:
                 with torch.cuda.device(self.device):
                     return self.run(inputs, size, layouts, in_operator, None)
-            current = torch.accelerator.current_stream(index)
-            if not (stream := current.stream_id):  # 0 is the default stream.
-                self.default_stream = current
+            stream = torch.accelerator.current_stream(index).stream_id  # 0 is the default stream.
             if stream and ("stream" in lacks or "instances" in lacks):
                 raise Unverified("the candidate works only on the default stream")
             if stream and torch.cuda.is_current_stream_capturing():
@@ -142,7 +144,7 @@ class Pool:
             caller = torch.cuda.current_stream(self.device) if stream is not None else None
             with ThreadPoolExecutor(1) as thread:
                 instance = self.free[key] = thread.submit(self._warm, instance, caller, inputs, size, layouts).result()
-        if call and not stream and "nan" not in lacks:
+        if keying and not stream and len(self.repeats) < _MOST_REPEATS and (call := keying(inputs)):
             self.repeats[call] = instance, size, layouts
         return instance(inputs, size, layouts)
 

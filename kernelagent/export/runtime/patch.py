@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -13,11 +14,11 @@ from torch.autograd import forward_ad
 
 from kernelagent.export.runtime.caches import is_static, layer_of, store, tensors_of
 from kernelagent.export.runtime.calls import Role
-from kernelagent.export.runtime.candidates import Pool, views
+from kernelagent.export.runtime.candidates import Keying, Pool
 from kernelagent.export.runtime.facts import Unverified
-from kernelagent.export.runtime.guard import outline
 from kernelagent.export.runtime.likeness import alike
 from kernelagent.export.runtime.reference import NO_SETTINGS, original_class, steps_to
+from kernelagent.export.runtime.repeats import call_key
 from kernelagent.export.runtime.serving import Export
 from kernelagent.export.runtime.trees import SCALARS, flat, follow, tensors_in
 
@@ -39,6 +40,10 @@ class Watch:
         self._lengths = list(map(len, self._tables))
         self._owners, self._keys, self._values = zip(*self._entries, strict=True)
         self._versions = [(x, x._version) for x in constants if not x.is_inference()]
+        parts = self._tables, self._lengths, self._owners, self._keys, self._values, [x for x, _ in self._versions]
+        self.fields = tuple(map(tuple, parts))
+        self.key: Keying | None = None
+        """`call_key`, given all but the inputs."""
 
     def _add(self, table: Any, keys: Any, depth: int) -> None:
         self._tables.append(table)
@@ -138,7 +143,12 @@ class Patch:
         """The same without the operator, whose dispatch would cost more than all of this."""
         export = self.export
         with export.lock:
-            if self.watch is None or not self.watch.holds(module):
+            watch, pool = self.watch, self.pool
+            if pool and watch and watch.key and module is watch.module:
+                inputs = export.reference.roles[self.role_index].inputs(args, kwargs)
+                if repeat := pool.repeats.get(watch.key(inputs)):
+                    return repeat[0](inputs, repeat[1], repeat[2]), None
+            if watch is None or not watch.holds(module):
                 if getattr(module, "_is_replica", False):
                     return None, "it is a replica in DataParallel"
                 self.examine(module)
@@ -152,18 +162,20 @@ class Patch:
             return self._serve(inputs) if self.cache is None else self._through_cache(inputs, self._serve)
 
     def _serve(self, inputs: Any) -> tuple[Any, str | None]:
-        weights, pool = self.weights, self.pool
-        call = (self.unlike, torch.get_default_dtype(), torch.is_inference_mode_enabled(), *map(outline, inputs))
+        repeats = self.pool.repeats if self.pool and self.cache is not None else None  # A cache has no key until here.
+        if repeats and (repeat := repeats.get(self._key(inputs))):
+            return repeat[0](inputs, repeat[1], repeat[2]), None
         try:
-            if not (pool and weights and pool.views == views(weights)):
-                pool = self.pool = self.export.pool(weights, inputs)
-            elif (repeat := pool.repeats.get(call)) and (
-                pool.default_stream is None or torch.accelerator.current_stream() == pool.default_stream
-            ):
-                return repeat[0](inputs, repeat[1], repeat[2]), None
-            return self.export.serve(pool, inputs, weights, self.loads, self.unlike, call), None
+            pool = self.pool = self.export.pool(self.weights, inputs)
+            return self.export.serve(pool, inputs, self.weights, self.loads, self.unlike, self._key), None
         except Unverified as error:
             return None, str(error)
+
+    def _key(self, inputs: Any) -> bytes | None:
+        watch, on_gpu = self.watch, self.export.verified.device == "cuda"
+        assert watch
+        watch.key = watch.key or functools.partial(call_key(), watch.fields, (self.weights, self.unlike), on_gpu)
+        return watch.key(inputs)
 
     def _through_cache(self, inputs: Any, serve: Callable[[Any], tuple[Any, str | None]]) -> tuple[Any, str | None]:
         """Serves the call with this layer's tensors in place of the caller's cache, if the task takes one."""

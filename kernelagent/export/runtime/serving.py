@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelagent.export.runtime.candidates import Instance, Pool, views
+from kernelagent.export.runtime.candidates import Instance, Keying, Pool, views
 from kernelagent.export.runtime.embedding import Files
 from kernelagent.export.runtime.facts import Layout, Size, Unverified, Verified
 from kernelagent.export.runtime.guard import is_plain, layouts_at, layouts_of, outline
@@ -53,6 +53,8 @@ class Export:
         self.tensors, self.first_written = read + verified.written_inputs, len(read)
         # Where the task passes one tensor twice, as to self-attention, a candidate may read it only once.
         self.twins = [(a, b) for a in self.tensors for b in self.tensors if a < b and own.get(a, a) is own.get(b, b)]
+        self.may_repeat = not (self.packs or self.twins or "nan" in verified.lacks)
+        """Whether a call that looks like a served one needs no other check."""
         self.lock, self.instances, self.failure = threading.RLock(), 0, ""
         self.keeps_tensors: dict[torch.device, bool] = {}  # Whether an instance was seen to hold more than weights.
         self.pools: dict[Any, Pool] = {}
@@ -168,8 +170,8 @@ class Export:
             pool = self.pools[key] = Pool(self, weights, device)
         return pool
 
-    def serve(self, pool: Pool, inputs: Any, weights: Any, loads: int, unlike: str, call: object) -> Any:
-        """`call` is None inside the operator."""
+    def serve(self, pool: Pool, inputs: Any, weights: Any, loads: int, unlike: str, keying: Keying | None) -> Any:
+        """`keying` is None inside the operator."""
         key = (outline(inputs), pool.device, unlike, torch.get_default_dtype())
         if (plan := self.plans.get(key)) is None:
             if len(self.plans) > _KEPT_OUTLINES:
@@ -182,7 +184,7 @@ class Export:
         stamp = self.packs and [0 if x.is_inference() else x._version for x in weights[: self.reference.first_state]]
         if pool.stamp != (stamp, loads):
             pool.reset((stamp, loads))
-        return pool.run(inputs, plan[0], plan[1], call is None, None if self.packs or self.twins else call)
+        return pool.run(inputs, plan[0], plan[1], keying is None, keying if self.may_repeat else None)
 
     def _plan(self, inputs: Any, device: torch.device, unlike: str) -> tuple[object, dict[str, Layout]] | str:
         if torch.get_default_dtype() not in (self.reference.default_dtype, torch.float32):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernelagent.export.runtime.candidates import Instance, Pool
+from kernelagent.export.runtime.candidates import Instance, Keying, Pool
 from kernelagent.export.runtime.facts import Verified
 from kernelagent.export.runtime.serving import Export, unshared
 from kernelagent.export.runtime.trees import flat, follow, nested
@@ -34,6 +34,7 @@ class TrainingExport(Export):
         # A tied weight, or a tensor that is passed twice, has its gradient under one name.
         self.graded = {name: x for name in own for x in verified.gradients if own[x] is own[name]}
         self.names = self.tensors + reference.names
+        self.may_repeat = False  # Each call lends its weights.
         self._lent: dict[str, Tensor] = {}  # The weights of the call that holds the lock.
         self._graphs: dict[int, Any] = {}
         self._tokens = itertools.count()
@@ -48,10 +49,10 @@ class TrainingExport(Export):
                     return f"{name} is being trained, and the candidate keeps packed weights"
         return None
 
-    def serve(self, pool: Pool, inputs: Any, weights: Any, loads: int, unlike: str, call: object) -> Any:
+    def serve(self, pool: Pool, inputs: Any, weights: Any, loads: int, unlike: str, keying: Keying | None) -> Any:
         self._lent = {name: x for name, x in zip(self.reference.names, weights, strict=True) if x.requires_grad}
         try:
-            return super().serve(pool, inputs, weights, loads, unlike, call and ())  # No repeat would come by here.
+            return super().serve(pool, inputs, weights, loads, unlike, keying)
         finally:
             self._lent = {}
 
