@@ -128,6 +128,19 @@ def test_a_winner_that_overruns_harmlessly_is_caught(gpu_evaluator):
     assert_verdict(judge(gpu_evaluator, LEAKY, forward, sanitize=True), "runtime_error", "Invalid __global__ write")
 
 
+@needs_sanitizer
+def test_a_winner_is_not_blamed_for_how_cudnn_reads_a_mask(gpu_evaluator):
+    forward = """
+    q, k, mask = (x.new_zeros(1, *shape, dtype=torch.bfloat16) for shape in [(8, 1, 64), (8, 127, 64), (1, 1, 127)])
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        torch.nn.functional.scaled_dot_product_attention(q, k, k, mask == 0)
+    return leaky(x)
+"""
+    verdict = judge(gpu_evaluator, LEAKY, forward, sanitize=True)
+    assert_verdict(verdict, "ok")
+    assert "compute-sanitizer" not in " ".join(verdict.notes)
+
+
 def test_a_kernel_that_spins_costs_one_verdict(environment):
     with LocalEvaluator("cuda", JudgeSettings(baseline="eager", timeout=2)) as evaluator:
         # About four seconds, so it ends by itself.

@@ -139,9 +139,9 @@ def test_a_tool_has_the_device_only_once_its_process_has_started(evaluator, tmp_
         seen.append(started.exists())
         yield
 
-    command = ["sh", "-c", f'touch "{started}"; "$@"; echo "the tool says $WORD"', "tool"]
+    command = ["sh", "-c", f'touch "{started}"; "$@"; echo "the tool says done"', "tool"]
     tools = replace(evaluator._tools(judge), lease=lease)
-    log = tools.run(builds, Examination(command=command, variables={"WORD": "done"}), 60)
+    log = tools.run(builds, Examination(command=command), 60)
     assert seen == [True]
     assert log.returned and log.text.endswith("the tool says done\n")
     assert not tools.run(builds, Examination(command=["false"]), 60).returned

@@ -16,6 +16,8 @@ _ERROR = re.compile(r"(?m)^=+ (Invalid __\w+__ \w+ of size \d+).*\n=+ +at (.*)\n
 _OPTIONS = ["--report-api-errors=no", "--print-limit=1", "--show-backtrace=device", "--check-exit-code=no"]
 # PyTorch's own kernels are trusted, and checking them is most of the time.
 _OPTIONS += ["--kernel-name-exclude", "kns=2at6native"]
+# cuDNN's attention reads a mask in whole words, and so past the end of one whose length is odd.
+_OPTIONS += ["--kernel-name-exclude", "kns=cudnn_generated"]
 
 
 def is_wanted(verdict: Verdict, sanitize: bool) -> bool:
@@ -58,7 +60,7 @@ def first_fault(log: str, requests: list[BuildRequest]) -> str | None:
 def _run(tools: Tools, tool: Path, builds: CandidateBuilds, ruling: Ruling, *, caching: bool) -> Log:
     examination = Examination(
         command=[str(tool), *_OPTIONS],
-        variables={} if caching else {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        caching=caching,
         # A kernel whose every thread faults would keep the tool busy for many minutes, so the first report will do.
         until=_ERROR.pattern,
         variant=ruling.variant,

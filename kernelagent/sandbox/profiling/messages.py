@@ -27,7 +27,8 @@ class Traced(BaseModel):
 class Examination(BaseModel):
     command: list[str]
     """The tool and its options."""
-    variables: dict[str, str] = {}
+    caching: bool = True
+    """The candidate's tensors come from PyTorch's caching allocator."""
     until: str | None = None
     """A pattern in the tool's output after which the rest is not waited for."""
     counters: bool = False

@@ -1,5 +1,7 @@
 """A candidate, or the reference, ready to be called with no judge: for the tools that look at a call from outside."""
 
+import torch
+
 from kernelagent.sandbox.harness.hardware import Hardware
 from kernelagent.sandbox.harness.modules import load_candidate
 from kernelagent.sandbox.harness.protocol import Assignment
@@ -14,7 +16,7 @@ from kernelagent.schema.profile import Size
 
 
 def step_and_inputs(
-    assignment: Assignment, hardware: Hardware, variant: str = "own", size: Size | None = None
+    assignment: Assignment, hardware: Hardware, variant: str = "own", size: Size | None = None, caching: bool = True
 ) -> tuple[Step, list[Inputs]]:
     """The reference's, if the assignment has no source. The caller has replaced `load_inline`.
 
@@ -22,6 +24,8 @@ def step_and_inputs(
     """
     reference = Reference(assignment.job, hardware.device)
     Qualification(reference, hardware, Steps(hardware, {}, lambda _: None)).admit_only(variant)
+    if not caching:  # Only now, or a library's harmless overrun in the reference would count against the candidate.
+        torch.cuda.memory.caching_allocator_enable(False)
     step, sampler, state = reference.step, reference.sampler, gather(reference.model)
     if assignment.source:
         module = load_candidate(assignment.source)

@@ -32,7 +32,7 @@ def launch(channel: Channel) -> None:
     give_up_privileges(counters=order.policy.counters)
     _ORDER.write_text(order.model_dump_json())
     command, until = [*order.examination.command, sys.executable, "-Pm", __name__], order.examination.until
-    tool = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | order.examination.variables)
+    tool = subprocess.Popen(command, stdout=subprocess.PIPE)
     _wait_for(lambda: _READY.exists() or tool.poll() is not None)
     channel.send(Signal())
     channel.receive(Signal)
@@ -56,7 +56,7 @@ def _examine(order: Launch) -> NoReturn:
     os.dup2(2, 1)
     confine(order.policy, Path.home(), required=order.confinement_required)
     Extensions(assignment, lambda *_: os._exit(1), lambda: True)
-    step, batch = step_and_inputs(assignment, device, examination.variant, examination.size)
+    step, batch = step_and_inputs(assignment, device, examination.variant, examination.size, examination.caching)
     for number, inputs in enumerate(batch[:1] * examination.warm_up_calls + batch):
         with afresh(step, inputs) as call:
             if number == examination.warm_up_calls > 0:
