@@ -98,8 +98,10 @@ class Patch:
             settings = reference.settings(module, child)
             values = [(steps[depth:], follow(module, steps[depth:])) for steps in reference.read_of(settings)]
             self.literals = interned(steps for steps, x in values if _is_literal(x))
-            self.values = [copy.deepcopy(x) for _, x in values if _is_literal(x)]
-            self.same = [(s, x) for s, x in values if not (_is_literal(x) or tensors_in(x) or inspect.ismethod(x))]
+            self.values = tuple(copy.deepcopy(x) for _, x in values if _is_literal(x))
+            others = [(s, x) for s, x in values if not (_is_literal(x) or tensors_in(x))]
+            self.same = [((*s, "__code__"), x.__code__) if _is_method(x) else (s, x) for s, x in others]
+            self.unset = interned(reference.unset(module, child))
             unlike = [s for s in settings if not alike(follow(module, s[depth:]), follow(reference.model, s))]
             self.unlike = " ".join(".".join(steps) for steps in unlike)
             self.index = next((x for s, x in values if s[-1] == "layer_idx"), 0)
@@ -111,7 +113,7 @@ class Patch:
         """Since `examine`. `torch.compile` follows this, and so compiles again after a change."""
         for name, steps, kind, children, training, hooks in self.parts:
             part = follow(module, steps)
-            if name and (not isinstance(part, kind) or original_class(part) is not kind):
+            if name and type(part) is not kind and original_class(part) is not kind:
                 return f"its {name} has changed"
             if len(part._modules) != children:
                 return "its submodules have changed"
@@ -124,6 +126,10 @@ class Patch:
                 return f"its {'.'.join(steps)} has changed"
         for steps, value in self.same:
             if follow(module, steps) is not value:
+                return f"its {'.'.join(steps).removesuffix('.__code__')} has changed"
+        for steps in self.unset:
+            part = follow(module, steps[:-1])
+            if hasattr(part, steps[-1]) and steps[-1] in part.__dict__:  # Only `hasattr` becomes a compiler's guard.
                 return f"its {'.'.join(steps)} has changed"
         return None
 
@@ -213,6 +219,11 @@ class Patch:
 
 def _hooks(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
+
+
+def _is_method(value: Any) -> bool:
+    """`torch.compile` can tell one from another only by its code."""
+    return inspect.ismethod(value) and hasattr(value, "__code__")
 
 
 def _is_literal(value: Any) -> bool:

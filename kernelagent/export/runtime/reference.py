@@ -167,6 +167,17 @@ class Reference:
             found += [(*path, key) for key in sorted(keys) if not isinstance(own.get(key), Tensor)]
         return found
 
+    def unset(self, module: nn.Module, child: str) -> list[Steps]:
+        """What a call reads of a class, such as a submodule's `forward`, and an instance's attribute would hide."""
+        found: list[Steps] = []
+        for name, part in module.named_modules(remove_duplicate=False):
+            read = {steps[-1] for steps in self.reads or () if steps[:-1] == steps_to(f"{child}.{name}")}
+            keys = {key for key in read if not hasattr(nn.Module, key)} | ({"forward"} if name else set())
+            own = {*vars(part), *part._parameters, *part._buffers, *part._modules}
+            hidable = [key for key in sorted(keys - own) if not isinstance(getattr(type(part), key, None), property)]
+            found += [(*steps_to(name), key) for key in hidable]
+        return found
+
     def read_of(self, settings: list[Steps]) -> list[Steps]:
         """Those of them, or of their fields, that the listed sizes read."""
         if self.reads is None:
