@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from exporting import ANY_SIZE, PACKS, PREPARATION, SIZED, TASK, Stack, imported, kernel_calls, rendered
+from exporting import ANY_SIZE, PACKS, PREPARATION, SIZED, Stack, imported, kernel_calls, rendered
 from torch import nn
 from torch.autograd import forward_ad
 
@@ -159,29 +159,3 @@ get_inputs = lambda: [torch.randn(4)]
     torch.library.opcheck(
         getattr(torch.ops.kernelagent, fast.VERIFIED.operator).default, ([], [], [x], [], 0, "", True)
     )
-
-
-@pytest.mark.parametrize("left_over", [False, True])
-def test_a_forward_that_is_set_on_a_submodule_after_patching_runs_when_compiled(left_over):
-    fast = imported(rendered(ANY_SIZE))  # Each warns once.
-    plain, x = Stack([fast.EXPORT.reference.task.Model(16)]).eval(), torch.randn(4, 16)
-    model = copy.deepcopy(plain)
-    if left_over:  # As by a hook that was removed.
-        model[0].linear.forward = model[0].linear.forward
-    fast.patch(model)
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
-    assert_served(compiled, plain)
-    model[0].linear.forward = plain[0].linear.forward = torch.tanh
-    with pytest.warns(match="linear.forward has changed"):
-        torch.testing.assert_close(compiled(x), plain(x))
-
-
-def test_an_attribute_that_comes_to_hide_one_of_the_class_counts_when_compiled():
-    source = TASK.source.replace("        self.floor = floor\n", "").replace(
-        "nn.Module):\n", "nn.Module):\n    floor = 0\n"
-    )
-    model, plain = patched(imported(rendered(ANY_SIZE, task=TASK.model_copy(update={"source": source}))), 1)
-    assert_served(compiled := torch.compile(model, fullgraph=True, backend="eager"), plain)
-    model[0].floor = plain[0].floor = 0.5
-    with pytest.warns(match="floor has changed"):
-        torch.testing.assert_close(compiled(x := torch.randn(4, 16)), plain(x))

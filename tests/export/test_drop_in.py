@@ -188,11 +188,11 @@ def test_running_statistics_are_the_references(updates):
 
 
 def test_hooks_on_the_module_run_once_a_call(model):
-    for register in (model.register_forward_hook, nn.modules.module.register_module_forward_hook):
+    for register, served in ((model.register_forward_hook, 1), (nn.modules.module.register_module_forward_hook, 0)):
         seen, before = [], kernel_calls()
-        with register(lambda module, *_, seen=seen: seen.append(module)):
+        with register(lambda module, *_, seen=seen: seen.append(module)), warnings.catch_warnings(action="ignore"):
             model(torch.randn(4, 16), 2.0)
-        assert (seen.count(model), kernel_calls()) == (1, before + 1)
+        assert (seen.count(model), kernel_calls()) == (1, before + served)
 
 
 def test_a_subclasss_own_forward_is_never_passed_over(fast):
@@ -310,8 +310,9 @@ def test_make_fx_misses_no_work(fast, options):
     assert_traces()
     assert_candidate_runs(model)
     assert_traces()
-    with FlopCounterMode(display=False):
-        assert_candidate_runs(model)
+    with FlopCounterMode(display=False) as counter, pytest.warns(match="hooks on all modules"):
+        model(x, 2.0)
+    assert counter.get_total_flops() == 2 * 4 * 16 * 16
     assert_traces()
 
 

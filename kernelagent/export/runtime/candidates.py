@@ -112,7 +112,7 @@ class Pool:
         self.stamp, self.objection, self.is_compared = stamp, "", False
         self.free: dict[object, Instance] = {}
         self.captured: dict[object, Instance] = {}
-        self.repeats: dict[object, tuple[Instance, object, dict[str, Layout]]] = {}
+        self.repeats: dict[object, Callable[..., Any]] = {}
         """For eager calls on the default stream that are like an earlier one, and need no further look."""
 
     def run(
@@ -144,9 +144,12 @@ class Pool:
             caller = torch.cuda.current_stream(self.device) if stream is not None else None
             with ThreadPoolExecutor(1) as thread:
                 instance = self.free[key] = thread.submit(self._warm, instance, caller, inputs, size, layouts).result()
+        output = instance(inputs, size, layouts)
         if keying and not stream and len(self.repeats) < _MOST_REPEATS and (call := keying(inputs)):
-            self.repeats[call] = instance, size, layouts
-        return instance(inputs, size, layouts)
+            # One that several sizes share has to note which was its last, for a capture.
+            is_bare = instance.conforms[size] and not instance.copies and (stream is None or len(key) == 3)
+            self.repeats[call] = instance.forward if is_bare else lambda *inputs: instance(inputs, size, layouts)
+        return output
 
     def _for_capture(self, size: object) -> Instance:
         if "capture" in self.export.verified.lacks or "nan" in self.export.verified.lacks:

@@ -4,7 +4,6 @@ import collections
 import copy
 import functools
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,55 +13,16 @@ from torch.autograd import forward_ad
 
 from kernelagent.export.runtime.caches import is_static, layer_of, store, tensors_of
 from kernelagent.export.runtime.calls import Role
-from kernelagent.export.runtime.candidates import Keying, Pool
+from kernelagent.export.runtime.candidates import Pool
 from kernelagent.export.runtime.facts import Unverified
 from kernelagent.export.runtime.likeness import alike
-from kernelagent.export.runtime.reference import NO_SETTINGS, original_class, steps_to
+from kernelagent.export.runtime.reference import original_class, steps_to
 from kernelagent.export.runtime.repeats import call_key
 from kernelagent.export.runtime.serving import Export
-from kernelagent.export.runtime.trees import SCALARS, flat, follow, tensors_in
+from kernelagent.export.runtime.trees import SCALARS, Steps, flat, follow, mark, tensors_in
+from kernelagent.export.runtime.watch import GLOBAL_HOOKS, Watch
 
 _PROBE = torch.empty(0, device="cpu")
-
-
-class Watch:
-    """Notices, with a few loops in C, that a submodule, a hook, a weight or a setting was added or replaced."""
-
-    def __init__(self, module: nn.Module, constants: list[Tensor]) -> None:
-        self.module = module
-        self._tables: list[Any] = []
-        self._entries: list[tuple[Any, Any, Any]] = []
-        for part in module.modules():
-            self._add(vars(part), [key for key in vars(part) if key == "training" or key not in NO_SETTINGS], 3)
-            for table in (part._parameters, part._buffers, part._modules):
-                self._add(table, list(table), 0)
-            self._tables += [] if part is module else [part._forward_hooks, part._forward_pre_hooks]
-        self._lengths = list(map(len, self._tables))
-        self._owners, self._keys, self._values = zip(*self._entries, strict=True)
-        self._versions = [(x, x._version) for x in constants if not x.is_inference()]
-        parts = self._tables, self._lengths, self._owners, self._keys, self._values, [x for x, _ in self._versions]
-        self.fields = tuple(map(tuple, parts))
-        self.key: Keying | None = None
-        """`call_key`, given all but the inputs."""
-
-    def _add(self, table: Any, keys: Any, depth: int) -> None:
-        self._tables.append(table)
-        for key in keys:
-            self._entries.append((table, key, value := table[key]))
-            inner = value if isinstance(value, dict | list) or callable(value) else getattr(value, "__dict__", None)
-            if depth and isinstance(inner, dict | list) and not any(inner is seen for seen in self._tables):
-                self._add(inner, list(inner if isinstance(inner, dict) else range(len(inner)))[:256], depth - 1)
-
-    def holds(self, module: nn.Module) -> bool:
-        try:
-            return (
-                module is self.module
-                and [*map(len, self._tables)] == self._lengths
-                and all(map(operator.is_, map(operator.getitem, self._owners, self._keys), self._values))
-                and (not self._versions or all(x._version == version for x, version in self._versions))
-            )
-        except KeyError:
-            return False
 
 
 class Patch:
@@ -76,6 +36,8 @@ class Patch:
         self.watch: Watch | None = None
         self.pool: Pool | None = None
         self.weights: list[Tensor] = []
+        self.inherited: list[tuple[Steps, type]] = []
+        self.is_direct = role.is_direct
         self.examine(module)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,15 +61,16 @@ class Patch:
             values = [(steps[depth:], follow(module, steps[depth:])) for steps in reference.read_of(settings)]
             self.literals = interned(steps for steps, x in values if _is_literal(x))
             self.values = tuple(copy.deepcopy(x) for _, x in values if _is_literal(x))
-            others = [(s, x) for s, x in values if not (_is_literal(x) or tensors_in(x))]
-            self.same = [((*s, "__code__"), x.__code__) if _is_method(x) else (s, x) for s, x in others]
-            self.unset = interned(reference.unset(module, child))
+            self.same = [(s, x) for s, x in values if not (_is_literal(x) or tensors_in(x) or inspect.ismethod(x))]
+            if not self.inherited:  # Only once, since a class that has changed may be the verified model's too.
+                self.inherited = interned(reference.inherited(module, child))
+                self.marks = tuple(mark(module, *each) for each in self.inherited)
             unlike = [s for s in settings if not alike(follow(module, s[depth:]), follow(reference.model, s))]
             self.unlike = " ".join(".".join(steps) for steps in unlike)
             self.index = next((x for s, x in values if s[-1] == "layer_idx"), 0)
         self.verdict = self.objection or self.changed(module)
-        names = [name.removeprefix(f"{child}.") for name in reference.constants if self.frozen is not None]
-        self.watch = Watch(module, tensors_in([follow(module, steps_to(name)) for name in names]))
+        names = [name.removeprefix(f"{child}.") for name in reference.constants]
+        self.watch = Watch(module, tensors_in([follow(module, steps_to(name)) for name in names]), self.inherited)
 
     def changed(self, module: Any) -> str | None:
         """Since `examine`. `torch.compile` follows this, and so compiles again after a change."""
@@ -126,11 +89,12 @@ class Patch:
                 return f"its {'.'.join(steps)} has changed"
         for steps, value in self.same:
             if follow(module, steps) is not value:
-                return f"its {'.'.join(steps).removesuffix('.__code__')} has changed"
-        for steps in self.unset:
-            part = follow(module, steps[:-1])
-            if hasattr(part, steps[-1]) and steps[-1] in part.__dict__:  # Only `hasattr` becomes a compiler's guard.
                 return f"its {'.'.join(steps)} has changed"
+        for (steps, kind), value in zip(self.inherited, self.marks, strict=True):
+            if mark(module, steps, kind) != value:
+                return f"its {'.'.join(steps)} has changed"
+        if len(self.parts) > 1 and (GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1]):
+            return "there are hooks on all modules"
         return None
 
     def traced(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, str | None]:
@@ -151,9 +115,10 @@ class Patch:
         with export.lock:
             watch, pool = self.watch, self.pool
             if pool and watch and watch.key and module is watch.module:
-                inputs = export.reference.roles[self.role_index].inputs(args, kwargs)
+                is_direct = self.is_direct and not kwargs
+                inputs = args if is_direct else export.reference.roles[self.role_index].inputs(args, kwargs)
                 if repeat := pool.repeats.get(watch.key(inputs)):
-                    return repeat[0](inputs, repeat[1], repeat[2]), None
+                    return repeat(*inputs), None
             if watch is None or not watch.holds(module):
                 if getattr(module, "_is_replica", False):
                     return None, "it is a replica in DataParallel"
@@ -170,7 +135,7 @@ class Patch:
     def _serve(self, inputs: Any) -> tuple[Any, str | None]:
         repeats = self.pool.repeats if self.pool and self.cache is not None else None  # A cache has no key until here.
         if repeats and (repeat := repeats.get(self._key(inputs))):
-            return repeat[0](inputs, repeat[1], repeat[2]), None
+            return repeat(*inputs), None
         try:
             pool = self.pool = self.export.pool(self.weights, inputs)
             return self.export.serve(pool, inputs, self.weights, self.loads, self.unlike, self._key), None
@@ -178,8 +143,9 @@ class Patch:
             return None, str(error)
 
     def _key(self, inputs: Any) -> bytes | None:
-        watch, on_gpu = self.watch, self.export.verified.device == "cuda"
-        assert watch
+        if (watch := self.watch) is None:  # Another thread has moved the module.
+            return None
+        on_gpu = self.export.verified.device == "cuda"
         watch.key = watch.key or functools.partial(call_key(), watch.fields, (self.weights, self.unlike), on_gpu)
         return watch.key(inputs)
 
@@ -219,11 +185,6 @@ class Patch:
 
 def _hooks(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
-
-
-def _is_method(value: Any) -> bool:
-    """`torch.compile` can tell one from another only by its code."""
-    return inspect.ismethod(value) and hasattr(value, "__code__")
 
 
 def _is_literal(value: Any) -> bool:

@@ -23,7 +23,7 @@ class Accelerated(nn.Module):
     _exports: tuple[Patch, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or "forward" not in self.__dict__ or torch.compiler.is_compiling():
+        if "forward" not in self.__dict__ or torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)
         first = self._exports[0]
         before = sum(patch.served for patch in self._exports) + first.fallbacks.total()

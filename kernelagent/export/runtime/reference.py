@@ -6,7 +6,7 @@ import copy
 import enum
 import functools
 import re
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -167,15 +167,16 @@ class Reference:
             found += [(*path, key) for key in sorted(keys) if not isinstance(own.get(key), Tensor)]
         return found
 
-    def unset(self, module: nn.Module, child: str) -> list[Steps]:
-        """What a call reads of a class, such as a submodule's `forward`, and an instance's attribute would hide."""
-        found: list[Steps] = []
+    def inherited(self, module: nn.Module, child: str) -> list[tuple[Steps, type]]:
+        """The methods that a call reads, and what else it finds in a class, or nowhere. Each with that class."""
+        found = []
         for name, part in module.named_modules(remove_duplicate=False):
-            read = {steps[-1] for steps in self.reads or () if steps[:-1] == steps_to(f"{child}.{name}")}
-            keys = {key for key in read if not hasattr(nn.Module, key)} | ({"forward"} if name else set())
-            own = {*vars(part), *part._parameters, *part._buffers, *part._modules}
-            hidable = [key for key in sorted(keys - own) if not isinstance(getattr(type(part), key, None), property)]
-            found += [(*steps_to(name), key) for key in hidable]
+            path, own = steps_to(f"{child}.{name}"), vars(part) | part._parameters | part._buffers | part._modules
+            read = dir(type(part)) if self.reads is None else [x[-1] for x in self.reads if x[:-1] == path]
+            for key in sorted({key for key in read if not hasattr(nn.Module, key)} | ({"forward"} if name else set())):
+                kind = type(own.get(key, getattr(type(part), key, None)))
+                if key not in NO_SETTINGS and kind in ((MethodType,) if key in own else (FunctionType, *SCALARS)):
+                    found.append(((*steps_to(name), key), original_class(part)))
         return found
 
     def read_of(self, settings: list[Steps]) -> list[Steps]:
@@ -208,6 +209,9 @@ class Reference:
             if same_constants and f"{child}.{name}".lstrip(".") in self.constants and not _same_values(tensor, own):
                 return f"its {name} has other values than the verified one"
         read = [(steps, follow(module, steps[depth:])) for steps in self.read_of(self.settings(module, child))]
+        for steps in (steps for steps, x in read if isinstance(x, MethodType) and isinstance(x.__self__, nn.Module)):
+            if _is_bound_to_its_owner(module, steps[depth:]) != _is_bound_to_its_owner(self.model, steps):
+                return f"its {'.'.join(steps[depth:])} is a method of another module"
         changes = tuple((steps, x) for steps, x in read if not alike(x, follow(self.model, steps)))
         # A layer's place in a cache and a rate of dropping are read, and may still change nothing.
         mild = all(type(x) is float or (type(x) is int and steps[-1] == "layer_idx") for steps, x in changes)
@@ -225,6 +229,10 @@ class Reference:
         more = [".".join(steps) + "." for steps in (reads or self.reads) - self.reads]
         found = [name for name in unlike.split() if reads is None or any(x.startswith(f"{name}.") for x in more)]
         return f"its {found[0]} is not the verified one, which may matter at this size" if found else None
+
+
+def _is_bound_to_its_owner(module: nn.Module, steps: Steps) -> bool:
+    return follow(module, (*steps, "__self__")) is follow(module, steps[:-1])
 
 
 def _as_list(value: Any) -> list[Any]:

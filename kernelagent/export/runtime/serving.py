@@ -53,6 +53,9 @@ class Export:
         self.tensors, self.first_written = read + verified.written_inputs, len(read)
         # Where the task passes one tensor twice, as to self-attention, a candidate may read it only once.
         self.twins = [(a, b) for a in self.tensors for b in self.tensors if a < b and own.get(a, a) is own.get(b, b)]
+        names = self.reference.names[: self.reference.first_state]
+        self.held = [index for index, name in enumerate(names) if self.packs or name in self.reference.constants]
+        """The weights that a candidate need not read again. After a write to one, it is made and compared anew."""
         self.may_repeat = not (self.packs or self.twins or "nan" in verified.lacks)
         """Whether a call that looks like a served one needs no other check."""
         self.lock, self.instances, self.failure = threading.RLock(), 0, ""
@@ -181,7 +184,7 @@ class Export:
             raise Unverified(plan)
         if self.twins and (reason := self._split_twins(flat(inputs, "inputs"))):
             raise Unverified(reason)
-        stamp = self.packs and [0 if x.is_inference() else x._version for x in weights[: self.reference.first_state]]
+        stamp = [0 if weights[index].is_inference() else weights[index]._version for index in self.held]
         if pool.stamp != (stamp, loads):
             pool.reset((stamp, loads))
         return pool.run(inputs, plan[0], plan[1], keying is None, keying if self.may_repeat else None)

@@ -1,6 +1,7 @@
 """Takes nested values apart and puts them together, in ways that `torch.compile` can follow."""
 
 import dataclasses
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,17 @@ def follow(value: Any, steps: Steps) -> Any:
     for step in steps:
         value = getattr(value, step, Unset) if isinstance(step, str) else value[step[0]]
     return value
+
+
+def mark(value: Any, steps: Steps, kind: type) -> object:
+    """What tells one value of this attribute from another, as far as `torch.compile` can follow."""
+    owner, key = follow(value, steps[:-1]), steps[-1]
+    # Through its class, which all layers share, a method costs the fewest guards. `hasattr` becomes one, and `in` none.
+    if isinstance(found := getattr(kind, key, None), FunctionType) and hasattr(owner, key) and key not in vars(owner):
+        return found.__code__.co_qualname, True
+    if isinstance(found := getattr(owner, key, Unset), MethodType) and hasattr(found, "__code__"):
+        return found.__code__.co_qualname, found.__self__ is owner
+    return found if type(found) in SCALARS else (found is Unset,)
 
 
 def items_of(value: Any, name: str) -> list[tuple[Any, str, Any]] | None:
