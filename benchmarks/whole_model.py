@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-ROUNDS = 15
+ROUNDS, MS_A_TURN = 15, 40
 PROMPT, NEW_TOKENS = 32, 96
 
 
@@ -99,11 +99,14 @@ def serve(line, options, setting, export):
     line.send(sum(weight.nbytes for weight in model.parameters()))
     while line.recv():
         run(model)
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        run(model)
-        torch.cuda.synchronize()
-        line.send(1000 * (time.perf_counter() - start))
+        times = []
+        while sum(times) < MS_A_TURN:
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            run(model)
+            torch.cuda.synchronize()
+            times.append(1000 * (time.perf_counter() - start))
+        line.send(statistics.median(times))
     told = [f"peak memory {torch.cuda.max_memory_reserved() / 2**20:.0f} MiB", *kernels(lambda: run(model))]
     if fast and setting != "bare loop":
         with torch.compiler.set_stance("force_eager"):
@@ -128,6 +131,7 @@ def main():
     parser.add_argument("export", type=Path)
     parser.add_argument("--autotune", action="store_true", help="also max-autotune, which takes minutes")
     parser.add_argument("--bare-loop", action="store_true")
+    parser.add_argument("--skip", nargs="+", default=[], help="settings that are known to be far behind")
     parser.add_argument("--set", default="", help="Python that changes the workload's globals, to time a part of it")
     options = parser.parse_args()
     modes = ["reduce-overhead", *["max-autotune"] * options.autotune]
@@ -137,7 +141,7 @@ def main():
     else:
         ways = [(setting, None) for setting in ["eager", "default", "each block", *modes]]
         ways += [(setting, options.export) for setting in ("eager", "reduce-overhead")]
-    ways += [("bare loop", options.export)] * options.bare_loop
+    ways = [way for way in ways if way[0] not in options.skip] + [("bare loop", options.export)] * options.bare_loop
     context, lines, times = multiprocessing.get_context("spawn"), {}, {way: [] for way in ways}
     for way in ways:
         lines[way], theirs = context.Pipe()
@@ -149,14 +153,17 @@ def main():
             lines[way].send(True)
             times[way].append(lines[way].recv())
     medians = {way: statistics.median(each) for way, each in times.items()}
-    for way, line in lines.items():
-        line.send(False)
-        print(f"{way[0]}{', patched' * bool(way[1])}: {medians[way]:.3f} ms", *line.recv(), sep="\n    ", flush=True)
+    names = {way: f"{way[0]}{', patched' * bool(way[1])}" for way in ways}
+    for way in ways:
+        print(f"{names[way]}: {medians[way]:.3f} ms ({min(times[way]):.3f} to {max(times[way]):.3f})")
     if options.bare_loop:
         a_token, reading = medians.pop(ways[-1]) / (NEW_TOKENS - 1), 1000 * weight_bytes / read_rate()
         print(f"Bare loop: {a_token:.3f} ms a token; reading the weights takes {reading:.3f}: {reading / a_token:.0%}")
     best, ours = (min((way for way in medians if bool(way[1]) == is_ours), key=medians.get) for is_ours in (0, 1))
     print(f"{torch.cuda.get_device_name()}: {medians[best] / medians[ours]:.3f}x over {best[0]}, with {ours[0]}")
+    for way, line in lines.items():
+        line.send(False)
+        print(names[way], *line.recv(), sep="\n    ", flush=True)
 
 
 if __name__ == "__main__":
