@@ -36,6 +36,7 @@ def environment(tmp_path_factory):
             if name.startswith(("OPENAI_", "KERNELAGENT_")) and not name.startswith("KERNELAGENT_TEST_"):
                 patch.delenv(name)
         patch.setenv("KERNELAGENT_CACHE", str(cache))
+        patch.setenv("TORCH_EXTENSIONS_DIR", str(shared / "extensions"))
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("hasty")), prepend=":")
         patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Spares a compiled probe for each vector extension.
         # Or a busy host would add a third check of a winner to the evaluations that tests count.

@@ -84,7 +84,6 @@ def workload(monkeypatch):
         Path(name).write_text(text)
     monkeypatch.setenv("WORKLOAD_ROWS", "4")
     monkeypatch.setenv("MY_API_KEY", "secret")
-    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(Path("extensions").resolve()))
 
 
 def test_the_accurate_kernel_is_kept_and_the_run_goes_on_elsewhere(workload, tmp_path):

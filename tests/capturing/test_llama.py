@@ -21,7 +21,6 @@ def example():
 
 
 def test_from_a_llama_model_to_a_patched_one(example, capsys, monkeypatch):
-    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(Path("extensions").resolve()))
     monkeypatch.setattr(sys, "path", [*sys.path])
     example["main"](["capture", "--device", "cpu"])
     assert "LlamaRMSNorm" in capsys.readouterr().out.partition("Wrote")[0]

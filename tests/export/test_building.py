@@ -27,11 +27,11 @@ def test_it_builds_without_kernelagent_or_ninja_on_the_path(tmp_path):
     (tmp_path / "bin").mkdir()
     for tool in ("c++", "as", "ld"):
         (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
-    Path("fast.py").write_text(rendered())
+    Path("fast.py").write_text(rendered(lacks=["nan"]))  # Its calls are never repeated, which spares a build.
     variables = {"PATH": str(tmp_path / "bin"), "HOME": str(tmp_path), "TORCH_EXTENSIONS_DIR": str(tmp_path / "built")}
     command = [sys.executable, "-W", "error:ModelNew falls back", "-c", USE]
     subprocess.run(command, env=variables, check=True, timeout=600)
-    assert len([path for path in tmp_path.glob("built/**/*") if path.is_file()]) == 2  # The kernel, and call_key.
+    assert len([path for path in tmp_path.glob("built/**/*") if path.is_file()]) == 1
 
 
 def test_with_no_compiler_the_cache_serves_and_else_the_reference(monkeypatch):
@@ -60,6 +60,20 @@ def test_two_extensions_of_one_name_and_a_copy_for_each_device():
         return building.loader("", torch.device("cpu", index))("same", COUNTERS[number], no_implicit_headers=True)
 
     assert [load(*each).next() for each in [(10, 0), (20, 0), (10, 0), (10, 1)]] == [10, 20, 11, 10]
+
+
+def test_a_build_that_works_at_the_second_try_is_kept(monkeypatch):
+    def load(index):
+        return building.loader("again", torch.device("cpu", index))("again", BARE, no_implicit_headers=True)
+
+    def load_with_no_compiler(index):
+        with monkeypatch.context() as patch:
+            patch.setenv("CXX", "/nonexistent")
+            return load(index)
+
+    with pytest.raises((RuntimeError, OSError, subprocess.SubprocessError)):
+        load_with_no_compiler(0)
+    assert load(0).count() == load_with_no_compiler(1).count() == 0
 
 
 @pytest.fixture

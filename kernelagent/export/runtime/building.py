@@ -34,10 +34,11 @@ def loader(candidate: str, device: torch.device) -> Callable[..., Any]:
         # Each GPU gets a copy, since static variables hold handles. What registers names can be loaded only once.
         registers = re.search(r"TORCH_LIBRARY|\b(class|enum)_\b", options["cpp_sources"] + options["cuda_sources"])
         if (key := (options["name"], None if registers else device)) not in _EXTENSIONS:
-            file = Path(variant(candidate, capability), f"{options['name']}.so")
-            cached = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root(), file)
-            shipped = Path(inspect.getfile(loader)).parent / "build" / file
-            if found := [path for path in (shipped, cached) if path.exists()]:
+            folder = variant(candidate, capability)
+            cached = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root(), folder)
+            shipped = Path(inspect.getfile(loader)).parent / "build" / folder
+            # PyTorch adds a number to a name that this process has tried to build before.
+            if found := [path for place in (shipped, cached) for path in place.glob(f"{options['name']}*.so")]:
                 _EXTENSIONS[key] = _load(found[0], options.get("is_python_module", True))
             else:
                 _EXTENSIONS[key] = _build(stock, options, cached.absolute(), capability)
@@ -51,7 +52,7 @@ def _load(library: Path, is_python_module: bool) -> Any:
         torch.ops.load_library(str(library))
         return str(library)
     with contextlib.ExitStack() as stack:
-        if any(name == library.stem for name, _ in _EXTENSIONS):
+        if any(library.stem.startswith(name) for name, _ in _EXTENSIONS):
             library = Path(shutil.copy(library, stack.enter_context(tempfile.TemporaryDirectory())))
         # pybind11 hands out the same module again for the same name.
         spec: Any = importlib.util.spec_from_file_location(f"copy{len(_EXTENSIONS)}.{library.stem}", library)
@@ -59,19 +60,19 @@ def _load(library: Path, is_python_module: bool) -> Any:
     return module
 
 
-def _build(stock: Callable[..., Any], options: dict[str, Any], library: Path, capability: tuple[int, ...]) -> Any:
+def _build(stock: Callable[..., Any], options: dict[str, Any], cache: Path, capability: tuple[int, ...]) -> Any:
     """In a folder of its own, so that neither another process nor a killed build can be in the way."""
-    library.parent.mkdir(parents=True, exist_ok=True)
+    cache.mkdir(parents=True, exist_ok=True)
     home = (capability and find_cuda_home()) or cpp_extension.CUDA_HOME
-    with tempfile.TemporaryDirectory(dir=library.parent) as folder, mock.patch.dict(os.environ):
+    with tempfile.TemporaryDirectory(dir=cache) as folder, mock.patch.dict(os.environ):
         _extend("PATH", [sysconfig.get_path("scripts")])  # ninja lies there, also if the environment is not active.
         if capability:
             _use_wheels(Path(folder))
             os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}+PTX".format(*capability)
         with mock.patch.object(cpp_extension, "CUDA_HOME", home):
             extension = stock(**options | {"build_directory": folder})
-        with contextlib.suppress(FileNotFoundError):  # The judge's load_inline builds elsewhere.
-            Path(folder, library.name).replace(library)
+        for library in Path(folder).glob(f"{options['name']}*.so"):  # The judge's load_inline builds elsewhere.
+            library.replace(cache / library.name)
     return extension
 
 
