@@ -1,6 +1,5 @@
 """How a model is divided into blocks, and its time among them."""
 
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -11,13 +10,11 @@ from kernelagent.models.examples import Examples
 from kernelagent.models.timeline import Span
 from kernelagent.models.workload import messages as m
 from kernelagent.models.workload.blocks import Captured, Finder, baseline_times
-from kernelagent.models.workload.serve import Runner
 from kernelagent.models.workload.settings import settings_for
 from kernelagent.sandbox.harness.hardware import Cpu
 from kernelagent.sandbox.judge.timing.operators import Profiler
 from kernelagent.schema.baselines import BASELINES, Baseline, Method
 from kernelagent.schema.profile import Rates
-from kernelagent.schema.workload import Setting
 
 WIDENING = """import torch
 
@@ -30,14 +27,10 @@ def run(model):
 
 
 @pytest.fixture
-def find_blocks(monkeypatch):
-    """The second layer is given most of the time, whatever the clock says."""
-    monkeypatch.setattr("kernelagent.models.workload.blocks.LEAST_SHARE", 0)
+def find_blocks(monkeypatch, runner_of):
+    """The second layer is given most of the time."""
     monkeypatch.setattr("kernelagent.models.workload.serve.baseline_times", lambda found, *_: [0.1, 0.8][: len(found)])
-    monkeypatch.setattr(sys, "argv", sys.argv)
-    (file := Path("work.py").resolve()).write_text(WIDENING)
-    workload = m.Workload.model_construct(file=file, folder=file.parent, kind="cpu", entries=["0", "1"], trains=False)
-    runner = Runner(m.Load.model_construct(workload=workload, setting=Setting(name="eager"), pretend=False))
+    runner = runner_of(WIDENING, entries=["0", "1"], trains=False)
     return lambda **more: runner.find_blocks(m.FindBlocks(time_ms=1, busy_ms=1, precision="strict", **more)).blocks
 
 
@@ -64,12 +57,15 @@ def test_a_resnets_blocks_stay_whole_where_the_width_changes():
 
 
 @torch.no_grad()
-def test_a_second_look_finds_other_calls_and_no_other_modules(tmp_path):
+@pytest.mark.parametrize(("seconds", "expected"), [(98, ["0", "1"]), (100, ["1"])])
+def test_blocks_from_a_hundredth_are_found_and_a_second_look_finds_no_other_modules(tmp_path, clock, seconds, expected):
     model = torch.nn.ModuleList([torch.nn.Linear(256, 256), torch.nn.Linear(256, 512)]).eval()
+    clock.charge(model[0], 1)
+    clock.charge(model[1], seconds)
     examples = Examples(model, lambda layers: layers[1](layers[0](torch.rand(256, 256))))
     finder = Finder(examples, [model], Profiler(Cpu(), "strict", None), tmp_path)
     found = finder.capture([])
-    assert sorted(each.path for each in found) == ["0", "1"]
+    assert sorted(each.path for each in found) == expected
     assert finder.capture(found[:1]) == []
 
 

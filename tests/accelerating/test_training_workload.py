@@ -2,10 +2,8 @@
 
 import copy
 import runpy
-import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -16,10 +14,8 @@ from kernelagent.models.acceleration.trial import _no_gain
 from kernelagent.models.examples import Examples
 from kernelagent.models.timeline import timeline
 from kernelagent.models.workload import messages as m
-from kernelagent.models.workload.serve import Runner
 from kernelagent.schema.preparation import Value
 from kernelagent.schema.task import Task
-from kernelagent.schema.workload import Setting
 
 EXAMPLE = Path(__file__).parents[2] / "examples/workloads/llama_lora.py"
 SMALLER = {"128256": "512", "=2048": "=64", "8192": "128", "layers=16": "layers=3", "heads=32": "heads=8", "1024": "8"}
@@ -49,12 +45,8 @@ def run(model):
 
 
 @pytest.fixture
-def runner(monkeypatch):
-    monkeypatch.setattr(sys, "argv", sys.argv)
-    (file := Path("work.py").resolve()).write_text(WORKLOAD)
-    workload = m.Workload.model_construct(file=file, folder=file.parent, kind="cpu", entries=[""], trains=True)
-    with mock.patch.object(torch, "compile", torch.compile):  # A runner replaces it.
-        return Runner(m.Load.model_construct(workload=workload, setting=Setting(name="eager"), pretend=True))
+def runner(runner_of):
+    return runner_of(WORKLOAD, entries=[""], trains=True, pretend=True)
 
 
 def export_of(file, output, gradients):
@@ -87,8 +79,7 @@ def step(model, tokens, **more):
 
 
 def test_the_blocks_are_tasks_for_the_step_that_the_model_takes(runner, monkeypatch):
-    for module in ("blocks", "serve"):  # Then no block is left out for its time.
-        monkeypatch.setattr(f"kernelagent.models.workload.{module}.LEAST_SHARE", -1e9)
+    monkeypatch.setattr("kernelagent.models.workload.serve.LEAST_SHARE", -1e9)  # No block is left out for its floor.
     found = runner.find_blocks(m.FindBlocks(time_ms=100, busy_ms=100, precision="strict"))
     blocks = {block.task: (block.instances, block.calls) for block in found.blocks}
     assert (blocks["llama_decoder_layer.py"], blocks["output_layer.py"], found.notes) == ((2, 4), (1, 2), [])
@@ -98,13 +89,12 @@ def test_the_blocks_are_tasks_for_the_step_that_the_model_takes(runner, monkeypa
     assert (task["AUTOCAST"], task["NO_GRADIENT"], frozen) == (torch.bfloat16, [2], ["mlp.up_proj.weight"])
 
 
-def test_a_calls_time_includes_its_backward_pass(monkeypatch):
-    model, clock = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3))), [0.0]
-    monkeypatch.setattr("kernelagent.models.timeline.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+def test_a_calls_time_includes_its_backward_pass(clock):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
 
     def tick(_, __, output):
-        output.grad_fn.register_hook(lambda *_: clock.append(clock.pop() + 2))
-        clock[0] += 1
+        output.grad_fn.register_hook(lambda *_: clock.advance(2))
+        clock.advance(1)
 
     model[1].register_forward_hook(tick)
     total, spans = timeline(Examples(model, lambda model: model(torch.ones(1, 2)).sum().backward()), model)
