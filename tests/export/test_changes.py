@@ -8,6 +8,8 @@ import torch
 from exporting import ANY_SIZE, TASK, Stack, imported, kernel_calls, rendered
 from torch import nn
 
+from kernelagent.export.runtime.reference import original_class
+
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 IN_THE_CLASS = {"        self.floor = floor\n": "", "nn.Module):\n": "nn.Module):\n    floor = 0\n"}
@@ -26,6 +28,7 @@ CHANGES = {
     "a class's value is hidden": (IN_THE_CLASS, lambda layer: setattr(layer, "floor", 0.5)),
     "with no meta device": (IN_THE_CLASS | NOT_ON_META, lambda layer: setattr(layer, "floor", 0.5)),
     "a class's value": (IN_THE_CLASS, lambda layer: setattr(type(layer), "floor", 0.5)),
+    "the class's forward": ({}, lambda layer: setattr(original_class(layer), "forward", lambda _, x, *__, **___: -x)),
     "a new buffer": (OPTIONAL, lambda layer: layer.register_buffer("gain", torch.full((16,), 3.0))),
     "an unsaved buffer": (UNSAVED, lambda layer: layer.gain.mul_(3)),
 }

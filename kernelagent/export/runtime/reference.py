@@ -18,7 +18,7 @@ from kernelagent.export.runtime.digests import outdated
 from kernelagent.export.runtime.embedding import Files, as_judged
 from kernelagent.export.runtime.facts import Size, Verified
 from kernelagent.export.runtime.likeness import alike, class_difference
-from kernelagent.export.runtime.trees import SCALARS, Steps, Unset, flat, follow, nesting_of, tensors_in
+from kernelagent.export.runtime.trees import OWN_FORWARD, SCALARS, Steps, Unset, flat, follow, nesting_of, tensors_in
 from kernelagent.sandbox.harness.weights import gather
 
 META = torch.device("meta")
@@ -169,7 +169,7 @@ class Reference:
 
     def inherited(self, module: nn.Module, child: str) -> list[tuple[Steps, type]]:
         """The methods that a call reads, and what else it finds in a class, or nowhere. Each with that class."""
-        found = []
+        found: list[tuple[Steps, type]] = [(OWN_FORWARD, original_class(module))]
         for name, part in module.named_modules(remove_duplicate=False):
             path, own = steps_to(f"{child}.{name}"), vars(part) | part._parameters | part._buffers | part._modules
             read = dir(type(part)) if self.reads is None else [x[-1] for x in self.reads if x[:-1] == path]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kernelagent.export.runtime.building import loader
+from kernelagent.export.runtime.guard import ALIGNMENT
 
 # It decides nothing: a call with a new key, or with none, goes through the guard in Python.
 _CALL_KEY = r"""
@@ -77,7 +78,7 @@ static PyObject* call_key(PyObject*, PyObject* const* args, Py_ssize_t) try {
         key.append({stream.device_index(), stream.id()});
     }
     if (!at::impl::torch_function_mode_enabled() && add_watch(key, watch) && add(key, weights, -1) &&
-        add(key, inputs, 63))
+        add(key, inputs, CALL_KEY_ALIGNMENT - 1))
         return PyBytes_FromStringAndSize((const char*)key.data(), key.size_in_bytes());
     PyErr_Clear();
     Py_RETURN_NONE;
@@ -89,7 +90,12 @@ static PyObject* call_key(PyObject*, PyObject* const* args, Py_ssize_t) try {
 static PyMethodDef functions[] = {{"__call_key__", (PyCFunction)(void*)call_key, METH_FASTCALL}, {}};
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) { PyModule_AddFunctions(module.ptr(), functions); }
 """
-CALL_KEY_BUILD = {"name": "call_key", "cpp_sources": _CALL_KEY, "extra_cflags": ["-O2"], "no_implicit_headers": True}
+CALL_KEY_BUILD = {
+    "name": "call_key",
+    "cpp_sources": _CALL_KEY,
+    "extra_cflags": ["-O2", f"-DCALL_KEY_ALIGNMENT={ALIGNMENT}"],
+    "no_implicit_headers": True,
+}
 
 
 @functools.cache

@@ -9,6 +9,8 @@ from torch import Tensor
 SCALARS = (int, float, bool, str, type(None))
 Steps = tuple[Any, ...]
 """A way into a module: attributes by name, and items as a key in a tuple."""
+OWN_FORWARD = ("forward",)
+"""The patched module's. Only its class's counts, since one on the instance calls the patch or else bypasses it."""
 
 
 class Unset:
@@ -25,7 +27,8 @@ def mark(value: Any, steps: Steps, kind: type) -> object:
     """What tells one value of this attribute from another, as far as `torch.compile` can follow."""
     owner, key = follow(value, steps[:-1]), steps[-1]
     # Through its class, which all layers share, a method costs the fewest guards. `hasattr` becomes one, and `in` none.
-    if isinstance(found := getattr(kind, key, None), FunctionType) and hasattr(owner, key) and key not in vars(owner):
+    is_inherited = steps == OWN_FORWARD or (hasattr(owner, key) and key not in vars(owner))
+    if is_inherited and isinstance(found := getattr(kind, key, None), FunctionType):
         return found.__code__.co_qualname, True
     if isinstance(found := getattr(owner, key, Unset), MethodType) and hasattr(found, "__code__"):
         return found.__code__.co_qualname, found.__self__ is owner
