@@ -12,7 +12,7 @@ from kernelagent.agent.options import Author, Options, updated
 from kernelagent.agent.search.resuming import awaits_a_verdict, has_work
 from kernelagent.errors import UsageError
 from kernelagent.runs.batch.record import Entry, Manifest
-from kernelagent.runs.batch.result import TaskResult, batch_result
+from kernelagent.runs.batch.result import BatchResult, TaskResult, batch_result
 from kernelagent.runs.batch.store import BatchStore, has_source
 from kernelagent.runs.batch.table import SUMMARY, render_table
 from kernelagent.runs.folder import Folder
@@ -53,7 +53,7 @@ class BatchJob:
                 self._observer.note(f"{task.task} cannot take its replies now. {error}")
 
     def is_waiting(self) -> bool:
-        return any(task.state == "waiting" for task in batch_result(self.stored).tasks)
+        return _is_waiting(batch_result(self.stored))
 
     def may_ask(self) -> bool:
         before = self._before
@@ -79,7 +79,7 @@ class BatchJob:
         searches.run(self._rounds(authors), evaluator)
 
     def conclude(self) -> None:
-        self._store.save(stop=self._spent() or ("waiting" if self.is_waiting() else "done"))
+        self._store.save(stop=self._stop(batch_result(self.stored)) or "done")
         Folder(self.stored.folder).write(SUMMARY, render_table(batch_result(self.stored)))
 
     def _terms(self) -> Manifest:
@@ -109,7 +109,7 @@ class BatchJob:
     def _allot(self, authors: Authors | None) -> tuple[list[Entry], list[Entry]]:
         """All entries after the next round of shared replies, and those of them that get more than they had."""
         terms = self._terms()
-        if self._dry_run or not terms.shares_replies or self.is_waiting() or self._spent():
+        if self._dry_run or not terms.shares_replies or self._stop(batch_result(self.stored)):
             return terms.tasks, []
 
         def can_go_on(entry: Entry, run: Run | None) -> bool:
@@ -121,8 +121,10 @@ class BatchJob:
         entries = next_allotment(self.stored, self._limits.attempts, can_go_on)
         return entries, [new for new, old in zip(entries, terms.tasks, strict=True) if new.attempts > old.attempts]
 
-    def _spent(self) -> Literal["cost", "minutes"] | None:
-        return self._limits.spent(batch_result(self.stored).cost, self.stored.manifest.seconds)
+    def _stop(self, result: BatchResult) -> Literal["cost", "minutes", "waiting"] | None:
+        """Why nothing more can be asked for now."""
+        spent = self._limits.spent(result.cost, self.stored.manifest.seconds)
+        return spent or ("waiting" if _is_waiting(result) else None)
 
     def _has_work(self, entry: Entry, run: Run, budget: Budget, authors: Authors | None) -> bool:
         offline, files = (
@@ -134,7 +136,8 @@ class BatchJob:
 
     def _due_entries(self, authors: Authors | None) -> list[Entry]:
         """Each costs a preparation on the device, so none is taken up in vain. No `authors`: an endpoint."""
-        author, before, terms, is_spent = self._author, self._before, self._terms(), self._spent()
+        author, before, terms, result = self._author, self._before, self._terms(), batch_result(self.stored)
+        is_spent = self._stop(result) in ("cost", "minutes")
         offline = author.is_offline(before.endpoint)
         # A batch that was cut short gets on with the rest. After its end the user may have installed what was missing.
         retries = before.stop not in (None, "waiting") and not (offline and author.replies)
@@ -152,5 +155,8 @@ class BatchJob:
                 entry, read_run(task.run), terms.budget_of(entry), authors
             )
 
-        tasks = batch_result(self.stored).tasks
-        return [entry for entry, task in zip(terms.tasks, tasks, strict=True) if is_due(entry, task)]
+        return [entry for entry, task in zip(terms.tasks, result.tasks, strict=True) if is_due(entry, task)]
+
+
+def _is_waiting(result: BatchResult) -> bool:
+    return any(task.state == "waiting" for task in result.tasks)
