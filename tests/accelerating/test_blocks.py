@@ -69,10 +69,12 @@ def test_blocks_from_a_hundredth_are_found_and_a_second_look_finds_no_other_modu
     assert finder.capture(found[:1]) == []
 
 
-@pytest.mark.parametrize(("eager_ms", "expected"), [(10, [3, 1]), (5, [3.75, 1.25])])
-def test_blocks_together_take_no_longer_than_the_baseline(eager_ms, expected):
+@pytest.mark.parametrize(
+    ("eager_ms", "time_ms", "expected"), [(10, 5, [3, 1]), (5, 5, [3.75, 1.25]), (10, 20, [12, 4])]
+)
+def test_blocks_keep_their_shares_and_together_take_no_longer_than_the_baseline(eager_ms, time_ms, expected):
     blocks = [Captured("", "", "", None, [Span(None, ms, [], ("", False, 0))], 0) for ms in (6, 2)]
-    assert baseline_times(blocks, eager_ms, time_ms=5, busy_ms=5) == pytest.approx(expected)
+    assert baseline_times(blocks, eager_ms, time_ms, busy_ms=time_ms) == pytest.approx(expected)
 
 
 def test_a_new_baseline_is_a_setting_of_a_whole_model_too(monkeypatch):

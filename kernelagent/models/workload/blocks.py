@@ -184,5 +184,6 @@ def baseline_times(blocks: list[Captured], eager_ms: float, time_ms: float, busy
         block.floor_ms + min(1, spare) * max(0, ms - block.floor_ms) if index in compiled else ms
         for index, (block, ms) in enumerate(zip(blocks, eager, strict=True))
     ]
-    scale = min(1, time_ms / max(1e-9, sum(times), 0 if compiled else eager_ms))
+    # With nothing compiled, the blocks were timed in the baseline itself. Their shares hold if its speed drifts.
+    scale = time_ms / max(1e-9, sum(times), time_ms if compiled else eager_ms)
     return [scale * ms for ms in times]
