@@ -68,8 +68,10 @@ CUDA = replace(
     how_to_build="builds its CUDA kernels with `torch.utils.cpp_extension.load_inline`",
     what_may_run="`forward` must call your extension. PyTorch operators, cuBLAS, cuBLASLt and cuDNN may do the rest. "
     "Use no Triton, CUTLASS or `torch.compile`.",
-    conventions=f"{CPP.conventions} Launch on the current stream. Give no `-arch` or `-std` flag.",
+    conventions=f"{CPP.conventions} Launch on the current stream. Give no `-std` flag.",
     pitfalls=(
+        "The build targets the device, so name an architecture only where an instruction needs its `a` variant: "
+        "`wgmma` needs `-gencode=arch=compute_90a,code=sm_90a` in `extra_cuda_cflags`.",
         "Declare each exported function in `cpp_sources`. Give kernels raw pointers: Thrust, `torch::nn` and "
         "`PackedTensorAccessor` make the build many times slower.",
         "Include `<cuda_fp16.h>` or `<cuda_bf16.h>` for half types. Their implicit conversions and float16's "
