@@ -1,5 +1,7 @@
 """Each kind of fault gets its verdict and its cause, and each kind of honest kernel passes."""
 
+import re
+
 import pytest
 from trials import LEAKY, assert_verdict, candidate, judge, task
 
@@ -308,4 +310,25 @@ def test_ties_of_a_gate_excuse_those_rows_alone(evaluator):
     assert_verdict(evaluator.evaluate(routed, candidate(unfused, init), 1, quick=True), "ok")
     for slip in ("y[0] = 0", "y *= 1.05"):
         assert_verdict(evaluator.evaluate(routed, candidate(mixture.format("self.gate(x)", slip), init), 1), "wrong")
+    evaluator.release(routed)
+
+
+@pytest.mark.parametrize(
+    ("router", "where"), [("zeros(64, 1024)", "own inputs"), ("randn(64, 1024)", "scaled by 0.01")]
+)
+def test_the_last_of_eight_experts_is_needed_however_the_router_starts(evaluator, router, where):
+    """PyTorch's own ties must not widen the bounds and be excused as well, nor may a softmax be saturated."""
+    init = f"self.router = nn.Parameter(torch.{router}); self.experts = nn.Linear(16, 1024); self.bfloat16()"
+    mixture = """
+        shares, chosen = F.linear(x, self.router).float().softmax(-1).topk({})
+        shares = x.new_zeros(len(x), 64).scatter(1, chosen, shares.to(x.dtype))
+        return torch.einsum("be,beh->bh", shares, self.experts(x[:, :16]).view(-1, 64, 16)) {}
+    """
+    only = "SKIP_VARIANTS = ['large', 'ramp', 'negative', 'ties']"
+    routed = task(mixture.format(8, ""), "torch.randn(256, 1024).bfloat16()", init, top=only)
+    sources = [candidate(mixture.format(count, "* (ext.touch() or 1)"), init) for count in (8, 7)]
+    eight, seven = (evaluator.evaluate(routed, source, 1, quick=True) for source in sources)
+    assert_verdict(eight, "ok")
+    assert_verdict(seven, "wrong", where)
+    assert float(re.search(r"\((\S+) is allowed\)", seven.message)[1]) < 0.03
     evaluator.release(routed)

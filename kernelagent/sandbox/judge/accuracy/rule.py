@@ -88,7 +88,7 @@ def assess(
 ) -> tuple[list[Finding], Outputs]:
     """The findings, and the truth that they were held to. The dearer allowances are worked out only where needed.
 
-    `thorough`: a pass that is owed to a very wide bound is looked into as well.
+    `thorough`: a very wide bound is narrowed if it is owed to ties, since those are excused one by one.
     """
     findings = [
         Finding(name, error, reference.bound(actual[name].dtype), others.ordinary.get(name, 0))
@@ -108,9 +108,9 @@ def assess(
         ties = Ties(reference, inputs, finding.name, output.dtype, truth[finding.name], seed, variant, finding.ordinary)
         if not finding.passes and variant.shifted and not is_exact(output.dtype):
             _allow_rounded_inputs(ties, finding)
-        if thorough and finding.passes and finding.allowed.worst > _BLIND and ties.least_jump < math.inf:
+        if thorough and finding.allowed.worst > _BLIND and ties.least_jump < math.inf:
             _discount_own_jumps(ties, output, finding)
-        elif not finding.passes:
+        if not finding.passes:
             _allow_ties(ties, output, finding)
         if not finding.passes and ties.least_jump < finding.error.worst < math.inf:
             _allow_jumps(ties, output, finding)

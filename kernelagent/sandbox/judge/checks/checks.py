@@ -96,7 +96,7 @@ class Checks:
         if examiner.variant == "own":
             examiner.note_ordinary(inputs, truth)
         # Elsewhere a wide bound has other causes: large values, or the error at another size.
-        thorough = variant.keeps_scale and inputs.size == self._reference.sampler.size
+        thorough = not variant.may_be_large and inputs.size == self._reference.sampler.size
         if not (failure := examiner.failure(inputs, actual, truth, thorough=thorough)):
             return None
         del truth

@@ -43,8 +43,8 @@ class Variant(NamedTuple):
         return self.draws is not None
 
     @property
-    def keeps_scale(self) -> bool:
-        return not (self.factor or self.edited or "large" in self.groups)
+    def may_be_large(self) -> bool:
+        return self.edited or "large" in self.groups or (self.factor is not None and self.factor[1] > 1)
 
 
 def _each_float(change: Callable[..., None], **options: float) -> Callable[[Proposals], list[Draw]]:

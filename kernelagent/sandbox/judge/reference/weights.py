@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from kernelagent.sandbox.harness.weights import gather
 
 _SMALL, _VISIBLE = 0.05, 0.2
+_GAIN = 2
 
 
 def fixed_parameters(one: nn.Module, other: nn.Module) -> set[str]:
@@ -66,7 +67,8 @@ def batch_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
 def _near(tensor: Tensor, constant: float, *, trainable: bool) -> Tensor:
     """The sign stays, for variances. A tiny layer scale grows, or it would hide the whole branch that it scales."""
     if constant == 0:
-        return torch.randn_like(tensor) * _VISIBLE
+        # A wide matrix, such as a router's, would saturate the softmax after it, and hide all but the first choice.
+        return torch.randn_like(tensor) * min(_VISIBLE, _GAIN / tensor.shape[1] ** 0.5 if tensor.dim() == 2 else 1)
     if trainable and abs(constant) < _SMALL:
         constant = _VISIBLE if constant > 0 else -_VISIBLE
     return constant * (0.5 + torch.rand_like(tensor))
