@@ -1,79 +1,90 @@
-"""The table of a batch's results, beside its first attempts and a control's.
+"""The table of a batch's winners, beside those of a control: the best of as many replies to a plain prompt.
 
     kernelagent batch TASKS --attempts 8 --run-dir ours ...
-    kernelagent batch TASKS --attempts 1 --variants 0 --templates benchmarks/plain_prompt --run-dir control ...
-    python benchmarks/search_table.py ours [--control control]
+    kernelagent batch TASKS --samples 8 --attempts 1 --variants 0 --templates benchmarks/plain_prompt \\
+        --replies benchmarks/control_replies --run-dir control
+    python benchmarks/search_table.py ours [--control control] [--include PATTERN...]
 
-It reads the stored verdicts and measures nothing. In the geometric means, a task with no correct candidate counts as 1.
+It reads the stored verdicts and measures nothing, so run both batches on one machine. In the geometric means, a side
+with no correct candidate has the speed of the best baseline.
+
+The stored control replies are for KernelBench's level 2 nos. 41, 63, 66 and 76, and for blocks that `accelerate`
+captures from examples/workloads and benchmarks/olmoe_experts.py. Anthropic's Claude wrote each from the request alone,
+for an H200, and none was edited.
 """
 
 import argparse
+from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
-from kernelagent.runs.batch.store import has_run, read_batch, run_folder
-from kernelagent.runs.record import Run
-from kernelagent.runs.store import read_run
-from kernelagent.schema.floor import share_of_floor
+from kernelagent.runs.batch.result import TaskResult, batch_result
+from kernelagent.runs.batch.store import read_batch
 from kernelagent.schema.verdict import Verdict
+from kernelagent.tasks.discovery import matches, split_sample
 
 
-def runs_of(path: Path) -> dict[str, Run | None]:
-    batch = read_batch(path)
-    entries = batch.manifest.tasks
-    return {entry.name: read_run(run_folder(batch, entry)) if has_run(batch, entry) else None for entry in entries}
+def samples_of(batch: Path) -> dict[str, list[TaskResult]]:
+    samples = defaultdict(list)
+    for task in batch_result(read_batch(batch)).tasks:
+        samples[split_sample(task.task)[0]].append(task)
+    return samples
 
 
-def best(run: Run | None) -> Verdict | None:
-    return run.best.result if run and run.best else None
+def winner(samples: list[TaskResult]) -> Verdict | None:
+    return min((each.best for each in samples if each.best), key=lambda verdict: verdict.time_ms, default=None)
 
 
-def first(run: Run | None) -> Verdict | None:
-    return run.answered[0].result if run and run.answered else None
+def speedup(verdict: Verdict | None) -> float:
+    return verdict.timing.speedup if verdict else 1
 
 
-def speedups(verdict: Verdict | None) -> tuple[float, float]:
-    """Over eager, and over the faster baseline."""
-    return (verdict.speedup.eager, verdict.timing.speedup) if verdict and verdict.status == "ok" else (1, 1)
+def milliseconds(verdict: Verdict | None) -> str:
+    return f"{verdict.time_ms:.3g} ms" if verdict else "none correct"
 
 
-def told(verdict: Verdict | None) -> str:
-    if verdict is None or verdict.status != "ok":
-        return verdict.status if verdict else "none"
-    return "{:.2f}x, {:.2f}x".format(*speedups(verdict))
+def columns(samples: list[TaskResult], control: list[TaskResult] | None) -> dict[str, str | float | None]:
+    """A number is a speed-up, and has a mean."""
+    ours = winner(samples)
+    row = {
+        "Ours": milliseconds(ours),
+        "Over the best baseline": speedup(ours),
+        "With TF32 allowed to it": ours and ours.speedup.tf32,
+    }
+    if control is None:
+        return row
+    theirs = winner(control)
+    return row | {
+        "Control": milliseconds(theirs),
+        "Its correct replies": f"{sum(each.best is not None for each in control)} of {len(control)}",
+        "Ours over the control": theirs.time_ms / ours.time_ms if ours and theirs else speedup(ours) / speedup(theirs),
+    }
 
 
-def facts(run: Run | None) -> list[str]:
-    if not (winner := best(run)):
-        return ["-"] * 5 + [str(len(run.answered) if run else 0)]
-    times = (
-        winner.timing.eager_ms,
-        winner.timing.compile_ms,
-        run.preparation.baselines_ms.get("eager+tf32"),
-        winner.time_ms,
-    )
-    share = share_of_floor(run.preparation, winner)
-    return [*(f"{ms:.3g}" if ms else "-" for ms in times), f"{share:.0%}" if share else "-", str(len(run.answered))]
+def mean(column: list[str | float | None]) -> float | None:
+    numbers = [cell for cell in column if isinstance(cell, int | float)]
+    return geometric_mean(numbers) if numbers else None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("batch", type=Path)
     parser.add_argument("--control", type=Path)
+    parser.add_argument("--include", nargs="+", default=["*"], metavar="PATTERN", help="as a batch takes them")
     options = parser.parse_args()
-    runs = runs_of(options.batch)
-    columns = {"Best": [best(run) for run in runs.values()], "First attempt": [first(run) for run in runs.values()]}
-    if options.control:
-        control = runs_of(options.control)
-        columns["Control"] = [first(control.get(name)) for name in runs]
-    heads = ["Task", "Eager", "Compile", "TF32", "Ours", "Of the floor", "Attempts", *columns]
-    rows = [heads, ["---"] * len(heads)]
-    for (name, run), *verdicts in zip(runs.items(), *columns.values(), strict=True):
-        rows.append([name, *facts(run), *map(told, verdicts)])
-    means = [map(geometric_mean, zip(*map(speedups, verdicts), strict=True)) for verdicts in columns.values()]
-    rows.append(["Geometric mean", *[""] * 6, *("{:.2f}x, {:.2f}x".format(*mean) for mean in means)])
-    print("Times are in ms. Speed-ups are over eager, then over the faster of eager and torch.compile.\n")
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    ours = {name: each for name, each in samples_of(options.batch).items() if matches(name, options.include)}
+    control = samples_of(options.control) if options.control else dict.fromkeys(ours)
+    if not ours:
+        parser.error(f"no task fits {' or '.join(options.include)}")
+    if missing := sorted(ours.keys() - control.keys()):
+        parser.error(f"the control lacks {', '.join(missing)}")
+    rows = {name: columns(samples, control[name]) for name, samples in ours.items()}
+    heads = list(next(iter(rows.values())))
+    rows["Geometric mean"] = {head: mean([row[head] for row in rows.values()]) for head in heads}
+    lines = [["Task", *heads], ["---"] * (1 + len(heads))]
+    for name, row in rows.items():
+        lines.append([name, *(f"{x:.2f}x" if isinstance(x, int | float) else x or "" for x in row.values())])
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines))
 
 
 if __name__ == "__main__":
