@@ -10,7 +10,7 @@ with no correct candidate has the speed of the best baseline.
 
 The stored control replies are for KernelBench's level 2 nos. 41, 63, 66 and 76, and for blocks that `accelerate`
 captures from examples/workloads and benchmarks/olmoe_experts.py. Anthropic's Claude wrote each from the request alone,
-for an H200, and none was edited.
+for an H200, and none was edited. The decode layer's request lacked the rules' line on the target for `wgmma`.
 """
 
 import argparse
