@@ -141,13 +141,15 @@ def batch(cluster, hangs_on):
 
 def test_a_batch_survives_a_lost_node_and_keeps_its_key(cluster):
     with second_node(cluster, env_vars={"TMPDIR": str(scratch("second"))}) as node, batch(cluster, "second") as driver:
-        assert len(processes_with("ray::Actor")) == 2
+        wait_until(lambda: len(processes_with("ray::Actor")) == 2)  # A child has its parent's name until it starts.
         assert processes_with(CANARY, "environ") == {driver.pid}
         cluster.remove_node(node, allow_graceful=False)
         tasks = json.loads(driver.communicate(timeout=300)[0])["tasks"]
     assert driver.returncode == 0
     assert [[verdict["status"] for verdict in task["attempts"]] for task in tasks] == [["ok", "wrong"]] * 2
-    assert [(task["error"], task["best"]["notes"]) for task in tasks] == [(None, [])] * 2
+    assert [task["error"] for task in tasks] == [None] * 2
+    notes = [note for task in tasks for note in task["best"]["notes"]]
+    assert [note for note in notes if "speed is unsettled" not in note] == []  # That one depends on the host's load.
     logs = [path for path in Path(cluster.head_node.get_logs_dir_path()).rglob("*") if path.is_file()]
     assert logs
     assert not [path for path in logs if CANARY.encode() in path.read_bytes()]
@@ -174,5 +176,6 @@ def test_the_head_is_lost(cluster):
             pool.evaluate(trials.task("return 1 / 0"), "", 7)
         cluster.remove_node(cluster.head_node, allow_graceful=False)
         with pytest.raises(MachineError, match="No device is left"):
-            pool.evaluate(A, trials.candidate("return leaky(x)"), 7)
+            # Until the loss is noticed, the actor can still give verdicts.
+            wait_until(lambda: pool.evaluate(A, trials.candidate("return leaky(x)"), 7).status != "ok")
         pool.close()
